@@ -1,0 +1,2 @@
+name: fedprox
+mu: 0.1

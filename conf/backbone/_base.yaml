@@ -1,0 +1,16 @@
+# @package backbone
+networks: [] # timm ResNets or DenseNets; the features of several are joined
+weights: imagenet # imagenet, none or a .safetensors file
+freeze: auto # the last frozen stage; auto is the stem of a pretrained network, else none
+pool: [stage4] # the stages whose averaged features reach the classifier
+both_polarities: false # average the features of each image and its negative
+standardize: false # scale frozen features by their training mean and deviation
+dropout: 0.5
+reads_table: false
+table:
+  hidden: [50, 50]
+  dropout: 0.0
+  clip: 3.0 # standard deviations
+fusion: concat # concat: join two embeddings; sum: add two predictions
+embedding: 10 # values per branch under fusion=concat
+branch_loss: 0.0 # weight of each branch's own loss under fusion=sum

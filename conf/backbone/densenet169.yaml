@@ -1,0 +1,5 @@
+defaults:
+  - _base
+
+name: densenet169
+networks: [densenet169]

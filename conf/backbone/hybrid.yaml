@@ -1,0 +1,5 @@
+defaults:
+  - _base
+
+name: hybrid
+networks: [resnet50, densenet121]

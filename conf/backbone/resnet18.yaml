@@ -1,0 +1,5 @@
+defaults:
+  - _base
+
+name: resnet18
+networks: [resnet18]

@@ -1,0 +1,5 @@
+defaults:
+  - _base
+
+name: resnet50
+networks: [resnet50]

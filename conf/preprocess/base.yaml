@@ -1,0 +1,2 @@
+slices: 1
+intensity: percentile

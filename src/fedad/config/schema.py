@@ -1,0 +1,127 @@
+"""Every setting, with its type and range, and the rules between settings."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta
+
+from fedad.config.data import Data
+from fedad.config.preprocess import Preprocess
+from fedad.config.section import Count, NonNegative, Positive, Section, Share
+from fedad.errors import ConfigError
+
+Stage = Literal["stem", "stage1", "stage2", "stage3", "stage4"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class TableBranch(Section, frozen=True):
+    hidden: tuple[Count, ...]
+    dropout: Share
+    clip: Positive | None
+
+
+class Backbone(Section, frozen=True):
+    name: str
+    networks: tuple[str, ...]
+    weights: str
+    freeze: Literal["auto", "none"] | Stage
+    pool: Annotated[tuple[Stage, ...], Meta(min_length=1)]
+    both_polarities: bool
+    standardize: bool
+    dropout: Share
+    reads_table: bool
+    table: TableBranch
+    fusion: Literal["concat", "sum"]
+    embedding: Count
+    branch_loss: NonNegative
+
+    @property
+    def frozen(self) -> tuple[Stage, ...]:
+        """The stages that never change. Random weights are frozen only on request."""
+        last = self.freeze
+        if last == "auto":
+            last = "none" if self.weights == "none" else "stem"
+        return () if last == "none" else STAGES[: STAGES.index(last) + 1]
+
+
+class Partition(Section, frozen=True):
+    name: Literal["iid", "dirichlet", "site"]
+    alpha: Positive | None = None
+    equal_sizes: bool | None = None
+
+
+class Augment(Section, frozen=True):
+    enabled: bool
+    flip: Annotated[float, Meta(ge=0, le=1)]
+    rotate: Annotated[float, Meta(ge=0, le=180)]
+    shift: Share
+    zoom: Share
+    noise: Share
+
+
+class Config(Section, frozen=True):
+    data: Data
+    preprocess: Preprocess
+    view: Literal["axial", "coronal", "sagittal", "volume"]
+    image_size: Annotated[int, Meta(ge=32, le=2048)]
+    augment: Augment
+    oversample: bool
+
+    backbone: Backbone
+    split: Literal["none"] | Stage
+    splitfed: Literal["v1", "v2"]
+    u_shaped: bool
+    quantize: bool
+
+    setting: Literal["federated", "centralized", "isolated"]
+    partition: Partition
+    clients: Count
+    fraction: Annotated[float, Meta(gt=0, le=1)]
+    agg: dict[str, str | NonNegative]
+    weighting: Literal["size", "uniform"]
+
+    rounds: Count
+    local_epochs: Count
+    batch_size: Annotated[int, Meta(ge=2)]
+    optimizer: Literal["adam", "sgd"]
+    lr: Positive
+    table_lr: Positive | None
+    schedule: Literal["constant", "onecycle"]
+    weight_decay: NonNegative
+    clip: Positive | None
+    patience: Count | None
+
+    seed: Annotated[int, Meta(ge=0)]
+    fold: Annotated[int, Meta(ge=0, le=4)] | None
+
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    output_dir: str
+    cache_dir: str | None
+
+    def check(self) -> None:
+        """Refuse settings that are valid alone and make no sense together."""
+        backbone, unsplit = self.backbone, self.split == "none"
+        conflicts = {
+            "backbone.networks is empty and backbone.reads_table is false: nothing to learn from": (
+                not backbone.networks and not backbone.reads_table
+            ),
+            f"backbone={backbone.name} reads a table: list its columns, as in "
+            "'data.features=[age,sex]'": backbone.reads_table and not self.data.features,
+            f"backbone={backbone.name} has no image stages to cut: use split=none": (
+                not backbone.networks and not unsplit
+            ),
+            "backbone.pool must include stage4": "stage4" not in backbone.pool,
+            "backbone.standardize needs features that never change: set backbone.freeze=stage4 "
+            "or backbone.standardize=false": (
+                bool(backbone.networks) and backbone.standardize and backbone.frozen != STAGES
+            ),
+            "backbone.branch_loss needs a prediction per branch: set backbone.fusion=sum": (
+                backbone.branch_loss > 0 and backbone.fusion != "sum"
+            ),
+            "splitfed=v2 needs a cut: set split to a stage": unsplit and self.splitfed == "v2",
+            "u_shaped=true needs a cut: set split to a stage": unsplit and self.u_shaped,
+            "quantize=true needs a cut: set split to a stage": unsplit and self.quantize,
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise ConfigError(message)

@@ -1,0 +1,19 @@
+"""Decoded images, ready for a network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """`array` is float16 from 0 to 1, memory-mapped, and shaped (rows, slices, *sides).
+
+    A row without an image is all zeros. `fingerprints` identify each row's source pixels whatever
+    the file format, view or size, and are empty for such a row. `key` identifies the whole array.
+    """
+
+    array: np.ndarray
+    fingerprints: tuple[str, ...]
+    key: str
+    notes: tuple[str, ...] = ()
