@@ -1,0 +1,1 @@
+"""Metrics, the run folder, and reports on stored runs. Nothing here imports torch."""
