@@ -1,0 +1,99 @@
+"""The units that a split deals out: people, joined where they share an identical image."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class People:
+    """People in the order of their IDs, so that nothing depends on the order of the rows.
+
+    `site` (an index into `sites`) and `label` hold a code per person: that of most of their rows.
+    """
+
+    of_row: np.ndarray
+    site: np.ndarray
+    label: np.ndarray
+    sites: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+
+def gather(rows: pd.DataFrame, fingerprints: Sequence[str]) -> People:
+    subjects, subject = _codes(rows["subject"])
+    sites, site = _codes(rows["site"])
+    _, label = _codes(rows["label"])
+
+    seen = Counter(fingerprints)
+    copies = defaultdict(list)
+    for row, fingerprint in zip(range(len(rows)), fingerprints, strict=True):
+        if fingerprint and seen[fingerprint] > 1:
+            copies[fingerprint].append(row)
+    person = _join(len(subjects), [subject[same] for same in copies.values()])[subject]
+
+    def owners(same: list[int]) -> str:
+        return " = ".join(subjects[code] for code in sorted(set(subject[same])))
+
+    def differing(codes: np.ndarray) -> list[str]:
+        return [owners(same) for same in copies.values() if len(set(codes[same])) > 1]
+
+    changing = np.flatnonzero((_tally(subject, label) > 0).sum(axis=1) > 1)
+    findings = {
+        "Identical images under different IDs, which stay in one role and at one client": (
+            differing(subject)
+        ),
+        "Identical images with conflicting labels, which are kept as given": differing(label),
+        "People whose label changes between scans, stratified by their commonest": (
+            [subjects[code] for code in changing]
+        ),
+    }
+    return People(
+        of_row=person,
+        site=_tally(person, site).argmax(axis=1),
+        label=_tally(person, label).argmax(axis=1),
+        sites=sites,
+        notes=tuple(f"{finding}: {some(names)}" for finding, names in findings.items() if names),
+    )
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few names, and how many more there are."""
+    ordered = sorted(set(names))
+    rest = len(ordered) - _EXAMPLES
+    return ", ".join(ordered[:_EXAMPLES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _codes(column: pd.Series) -> tuple[tuple[str, ...], np.ndarray]:
+    codes, names = pd.factorize(column, sort=True)
+    return tuple(names.tolist()), codes
+
+
+def _tally(owner: np.ndarray, value: np.ndarray) -> np.ndarray:
+    counts = np.zeros((owner.max() + 1, value.max() + 1), np.int32)
+    np.add.at(counts, (owner, value), 1)
+    return counts
+
+
+def _join(count: int, links: Iterable[np.ndarray]) -> np.ndarray:
+    """Number the connected groups among `count` items, in the order of their first members."""
+    parent = list(range(count))
+
+    def root(item: int) -> int:
+        while parent[item] != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    for link in links:
+        first, *others = sorted({root(item) for item in link.tolist()})
+        for other in others:
+            parent[other] = first
+    return np.unique([root(item) for item in range(count)], return_inverse=True)[1]
