@@ -1,6 +1,12 @@
 """Where the data is and how to read it."""
 
+from typing import Literal
+
+from msgspec.structs import force_setattr
+
 from fedad.config.section import Count, Section
+
+Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr"]
 
 
 class Columns(Section, frozen=True):
@@ -10,11 +16,40 @@ class Columns(Section, frozen=True):
     site: str | None
 
 
+class Groups(Section, frozen=True):
+    """The label that each of ADNI's finer enrolment groups gets; null leaves its people out."""
+
+    EMCI: str | None
+    LMCI: str | None
+    SMC: str | None
+
+
 class Data(Section, frozen=True):
-    name: str
+    """A field that defaults to None belongs to some sources only, and gets its value in `conf/`."""
+
+    name: Source
     root: str | None
     table: str | None
     columns: Columns
     features: tuple[str, ...]
-    classes: tuple[str, ...] | None
+    categorical: tuple[str, ...]
+    missing: tuple[str | int | float, ...]
+    classes: tuple[str | int | float | bool, ...] | None
     people: Count | None
+
+    visits: Literal["all", "baseline"] | None = None
+    groups: Groups | None = None
+    within_days: Count | None = None
+    site_by: Literal["site", "phase"] | None = None
+    pattern: str | None = None
+    one_file_per_person: bool | None = None
+
+    def __post_init__(self) -> None:
+        # The command line turns labels such as 0 and 0.5 into numbers.
+        if self.classes is not None:
+            force_setattr(self, "classes", self.class_names)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """`classes` as text; empty when the data decides."""
+        return tuple(map(str, self.classes or ()))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+COLUMNS = ("image", "subject", "site", "label")
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -22,3 +24,19 @@ class Manifest:
     root: Path
     synthetic: bool = False
     left_out: tuple[tuple[str, str], ...] = ()  # (file or row, reason)
+    notes: tuple[str, ...] = ()
+    row_numbers: tuple[int, ...] = ()  # of each row in the user's table, if one lists the images
+
+    def __post_init__(self) -> None:
+        # Faults in users' files are explained by the readers; these would be faults in a reader.
+        rows = self.rows
+        if not rows.index.equals(pd.RangeIndex(len(rows))) or len(self.features) != len(rows):
+            raise ValueError("rows and features must both be indexed from 0, a row per image")
+        if rows[list(COLUMNS)].isna().any(axis=None) or (rows["subject"] == "").any():
+            raise ValueError("every row needs a subject, and text in each other column")
+        if not set(rows["label"]) <= set(self.classes):
+            raise ValueError("every label must be one of the classes")
+
+    @property
+    def paths(self) -> list[Path | None]:
+        return [self.root / image if image else None for image in self.rows["image"]]

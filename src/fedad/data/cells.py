@@ -1,0 +1,75 @@
+"""What the text in a table's cells means: names, numbers and dates as people write them."""
+
+import difflib
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from datetime import date, datetime
+
+MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "-", ".", "?"})
+
+_GROUPED = r"[1-9]\d{{0,2}}(?:[{}' \u2019]\d{{3}})+"
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?:(?:\d+|{_GROUPED.format(other)})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_TIME = re.compile(r"[ T]\d{1,2}:\d\d.*$")
+_PLAIN_DATES = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
+DAY_FIRST = ("%d %m %Y", "%d %m %y", "%d %b %y", *_PLAIN_DATES)
+MONTH_FIRST = ("%m %d %Y", "%m %d %y", "%d %b %y", *_PLAIN_DATES)
+
+
+def tidy(text: str) -> str:
+    """`text` without stray spaces, visible or not."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text))
+    return " ".join(text.split())
+
+
+def fold(text: str) -> str:
+    """What two spellings of one name have in common."""
+    return tidy(text).casefold()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or nothing when none is near."""
+    spellings = {fold(name): name for name in known}
+    near = difflib.get_close_matches(fold(word), spellings, n=1)
+    return f" Did you mean '{spellings[near[0]]}'?" if near else ""
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number that `text` is under each decimal mark that fits it: `1,234` has two."""
+    text = text.replace("\u2212", "-")
+    values = {
+        mark: float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", "."))
+        for mark, pattern in _NUMBER.items()
+        if pattern.fullmatch(text)
+    }
+    return {mark: value for mark, value in values.items() if math.isfinite(value)}
+
+
+def decimal_marks(texts: Iterable[str]) -> set[str]:
+    """The decimal marks that some of `texts` prove to be in use."""
+    fits = (readings(text) for text in set(texts) if "." in text or "," in text)
+    return {mark for marks in fits if len(marks) == 1 for mark in marks}
+
+
+def code(text: str) -> str:
+    """One spelling for a number that is used as a name: `1.0` is `1`, and `0,50` is `0.5`."""
+    if re.fullmatch(r"-?\d+[.,]\d+", text):
+        return text.replace(",", ".").rstrip("0").rstrip(".")
+    return text
+
+
+def parse_date(text: str, formats: Collection[str]) -> date | None:
+    words = " ".join(re.findall(r"[^\W_]+", _TIME.sub("", text)))
+    for spelling in formats:
+        try:
+            return datetime.strptime(words, spelling).date()
+        except ValueError:
+            continue
+    return None

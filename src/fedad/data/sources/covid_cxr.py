@@ -1,0 +1,31 @@
+"""`data=covid_cxr`: the six hospitals' chest radiographs, in the MERGE authors' own folder."""
+
+from pathlib import Path
+
+from fedad.config.data import Data
+from fedad.data import cells
+from fedad.data.sources.listing import Listing, folder
+from fedad.data.sources.table import read_rows
+from fedad.errors import DataError
+
+BARRED = {"Death": "an outcome, which gives the label away", "Row_number": "an ID"}
+
+_TABLE, _IMAGES = "trainANDtest.xls", "DATASET"
+_LABELS = {"0": "mild", "1": "severe"}
+_HOSPITALS = dict(zip("123456", "ABCDEF", strict=True))  # as the paper names them
+
+
+def read(data: Data) -> Listing:
+    root = folder(data)
+    if (root / "COVID" / _IMAGES).is_dir():
+        root /= "COVID"
+    path = Path(data.table).expanduser() if data.table else root / _TABLE
+    if not (root / _IMAGES).is_dir():
+        raise DataError(f"data.root={data.root} should be the folder with {_TABLE} and {_IMAGES}/.")
+    listing = read_rows(path, root, data)
+    rows = listing.rows
+    rows["image"] = rows["image"].map(lambda name: name and f"{_IMAGES}/{name}")
+    rows["subject"] = rows["subject"].str.removesuffix(".png")
+    rows["label"] = rows["label"].map(cells.code).replace(_LABELS)
+    rows["site"] = rows["site"].map(cells.code).replace(_HOSPITALS)
+    return listing

@@ -1,0 +1,159 @@
+"""What a reader found, and the checks that make a Manifest of it, the same for every source."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from fedad.config.data import Data
+from fedad.data import cells
+from fedad.data.manifest import COLUMNS, Manifest
+from fedad.data.sources import labels
+from fedad.data.tables import Problem
+from fedad.errors import ConfigError, DataError
+
+
+@dataclass
+class Listing:
+    """`rows` has the manifest's text columns. `features` and `problems` refer to its index.
+
+    That index is the row number in `table` when the user's table lists the images.
+    """
+
+    root: Path
+    rows: pd.DataFrame
+    features: pd.DataFrame | None = None
+    table: Path | None = None
+    problems: list[Problem] = field(default_factory=list)
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def name(self, index: int) -> str:
+        """What the user calls a row."""
+        return f"row {index}" if self.table else str(self.rows.at[index, "image"])
+
+    def leave_out(self, reasons: pd.Series) -> None:
+        """Drop the rows that have a reason, and keep the reason."""
+        reasons = reasons[reasons.notna() & (reasons != "")]
+        self.left_out += [(self.name(index), reason) for index, reason in reasons.items()]
+        self.rows = self.rows.drop(index=reasons.index)
+
+
+def finish(listing: Listing, data: Data) -> Manifest:
+    chosen = _chosen(data)
+    if listing.rows.empty:
+        raise DataError.listing(
+            f"Nothing in {listing.root} can be used",
+            [f"{name}: {reason}" for name, reason in listing.left_out],
+        )
+    written = listing.rows["subject"]
+    rows = listing.rows = listing.rows.assign(
+        subject=labels.unify(written),
+        site=labels.unify(listing.rows["site"]),
+        label=labels.spell(listing.rows["label"], chosen),
+    )
+    if respelled := sorted(set(written) - set(rows["subject"])):
+        listing.notes.append(
+            f"Subject IDs that differ only in case count as one person: {some(respelled)}."
+        )
+    people = rows[rows["label"] != ""].groupby("label")["subject"].nunique().to_dict()
+    slips = labels.slips(people, chosen)
+    problems = [*listing.problems, *rows["label"].map(slips).dropna().items()]
+
+    if chosen:
+        others = rows["label"][~rows["label"].isin([*chosen, *slips, ""])]
+        listing.leave_out(others.map("the label '{}' is not in data.classes".format))
+        problems = [problem for problem in problems if problem[0] not in others.index]
+    problems += [*_gaps(listing), *_files(listing), *_people(listing)]
+    if problems:
+        raise DataError.listing(
+            f"{listing.table or listing.root} cannot be used",
+            [f"{listing.name(index)}: {problem}" for index, problem in sorted(problems)],
+        )
+
+    found = labels.order(people)
+    if absent := [name for name in chosen if name not in people]:
+        raise DataError(
+            f"data.classes lists {some(absent)}, which no row has. The labels are {some(found, 20)}."
+        )
+    if len(found) < 2:
+        raise DataError(f"Every row has the label '{found[0]}': there is nothing to tell apart.")
+
+    rows = listing.rows
+    features = pd.DataFrame() if listing.features is None else listing.features
+    return Manifest(
+        rows=rows[list(COLUMNS)].reset_index(drop=True),
+        features=features.reindex(rows.index).reset_index(drop=True),
+        classes=chosen or found,
+        root=listing.root,
+        left_out=tuple(listing.left_out),
+        notes=tuple(listing.notes),
+        row_numbers=tuple(rows.index) if listing.table else (),
+    )
+
+
+def folder(data: Data) -> Path:
+    """`data.root`, which this source cannot do without."""
+    if data.root is None:
+        raise ConfigError(f"data={data.name} needs its folder: add data.root=DIR.")
+    root = Path(data.root).expanduser().absolute()
+    if not root.is_dir():
+        raise DataError(f"data.root={data.root} is not a folder.")
+    return root
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def _chosen(data: Data) -> tuple[str, ...]:
+    chosen = tuple(cells.code(cells.tidy(name)) for name in data.class_names)
+    if data.classes is not None and len(set(map(cells.fold, chosen))) < max(2, len(chosen)):
+        raise ConfigError("data.classes needs two labels or more, each listed once.")
+    return chosen
+
+
+def _gaps(listing: Listing) -> Iterator[Problem]:
+    rows = listing.rows
+    for column in ("subject", "label", "site"):
+        empty = rows[column] == ""
+        if column != "site" or not empty.all():
+            yield from ((index, f"has no {column}") for index in rows.index[empty])
+
+
+def _files(listing: Listing) -> Iterator[Problem]:
+    first: dict[object, int] = {}
+    for index, image in listing.rows["image"].items():
+        if not image:
+            continue
+        path = listing.root / image
+        try:
+            status = path.stat()
+        except (OSError, ValueError) as error:
+            yield index, f"cannot find {path} ({getattr(error, 'strerror', error)})"
+            continue
+        # Some network file systems number no files.
+        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+        if first.setdefault(identity, index) != index:
+            yield index, f"{image} is the same file as in {listing.name(first[identity])}"
+
+
+def _people(listing: Listing) -> Iterator[Problem]:
+    rows = listing.rows[listing.rows["subject"] != ""]
+    placed = rows[rows["site"] != ""]
+    torn = placed[placed.groupby("subject")["site"].transform("nunique") > 1]
+    for subject, own in torn.groupby("subject"):
+        sites = " and ".join(sorted(set(own["site"])))
+        for index in own.index:
+            yield index, f"{subject} is at the sites {sites}, but a person belongs to one"
+
+    # Spreadsheets drop leading zeros. Two people or one? Guessing two could leak.
+    bare = rows["subject"].map(lambda subject: re.sub(r"^0+(?=\d+$)|(?<=\d)\.0$", "", subject))
+    for _, own in rows[rows["subject"].groupby(bare).transform("nunique") > 1].groupby(bare):
+        spellings = " and ".join(sorted(set(own["subject"])))
+        for index in own.index:
+            yield index, f"the IDs {spellings} differ only in zeros: write one, or rename one"

@@ -1,0 +1,50 @@
+"""`data=table`: the user's own table, with a row per image."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from fedad.config.data import Data
+from fedad.data.feature_columns import read_features
+from fedad.data.sources.listing import Listing, folder
+from fedad.data.tables import Table, read_table
+from fedad.errors import ConfigError, DataError
+
+BARRED: dict[str, str] = {}
+
+
+def read(data: Data) -> Listing:
+    if data.table is None:
+        raise ConfigError("data=table needs its table: add data.table=FILE.")
+    path = Path(data.table).expanduser().absolute()
+    return read_rows(path, folder(data) if data.root else path.parent, data)
+
+
+def read_rows(path: Path, root: Path, data: Data) -> Listing:
+    columns = data.columns
+    roles = {"image": columns.image, "subject": columns.subject, "label": columns.label}
+    table = read_table(path, [*filter(None, [*roles.values(), columns.site]), *data.features])
+    if columns.site != "site" or "site" in table:
+        roles["site"] = columns.site
+    named = {role: name for role, name in roles.items() if name}
+    try:
+        table.require(named.values())
+    except DataError as error:
+        keys = [f"data.columns.{role}=NAME" for role, name in named.items() if name not in table]
+        raise DataError(f"{error}\nName the right one with {' '.join(keys)}.") from None
+
+    rows = pd.DataFrame({"image": "", "site": ""}, index=list(table.rows))
+    for role, name in named.items():
+        # NA can be a site's initials.
+        rows[role] = table[name] if role == "site" else table.values(name)
+    rows["image"] = rows["image"].str.replace("\\", "/", regex=False)
+    _refuse_copies(table, rows, data)
+    features, problems = read_features(table, data.features, data.categorical, data.missing)
+    return Listing(root, rows, features, table=path, problems=problems)
+
+
+def _refuse_copies(table: Table, rows: pd.DataFrame, data: Data) -> None:
+    for name in data.features:
+        for role in ("label", "subject"):
+            if name in table and (table[name].str.casefold() == rows[role].str.casefold()).all():
+                raise DataError(f"data.features must not include {name}: it repeats the {role}.")
