@@ -1,2 +1,9 @@
-slices: 1
-intensity: percentile
+slices: 1 # per scan, pooled into one prediction
+spacing: 4 # mm between slices
+position: 0 # mm from the centre to the middle slice, towards the top, the front or the right
+centre: brain # or grid, the middle of the stored volume, for scans that are not of a head
+field_of_view: null # a slice's side in mm; null shows all of the scan
+slicer: anatomical # or med2image, which cuts along an array axis
+intensity: percentile # or minmax
+register: false # N4 bias correction, then affine and non-linear registration to MNI space
+orientation: null # where the array axes point, such as LAS, for volumes whose header does not say

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedad.config import Config
+
+GRID = (91, 109, 91)  # 2 mm voxels, running to the right, the front and the top
+
 
 @dataclass(frozen=True)
 class Pixels:
@@ -17,3 +21,10 @@ class Pixels:
     fingerprints: tuple[str, ...]
     key: str
     notes: tuple[str, ...] = ()
+
+
+def row_shape(config: Config) -> tuple[int, ...]:
+    """The shape of one row of `Pixels.array`."""
+    if config.view == "volume":
+        return (1, *GRID)
+    return (config.preprocess.slices, config.image_size, config.image_size)

@@ -1,0 +1,1 @@
+"""From one image file to the array that a network sees."""

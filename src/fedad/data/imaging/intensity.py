@@ -1,0 +1,26 @@
+"""Bringing any scanner's or bit depth's values to the range from 0 to 1."""
+
+import numpy as np
+
+_CLIPPED = 0.5  # per cent, at either end
+_SAMPLE = 2**18  # values enough for a percentile
+
+
+def rescale(values: np.ndarray, method: str) -> np.ndarray:
+    """Scale one image by its own values alone, so that nothing leaks between images.
+
+    NaN marks what lies outside the scan, and becomes 0. So does all of a flat image.
+    """
+    seen = values[np.isfinite(values)]
+    if not seen.size or seen.min() == seen.max():
+        return np.zeros(values.shape, np.float32)
+    low, high = float(seen.min()), float(seen.max())
+    if method == "percentile":
+        sample = seen[:: (seen.size // _SAMPLE) | 1]
+        floor = float(np.percentile(sample, _CLIPPED))
+        # Leaving out a flat background keeps the contrast the same however wide the margin is.
+        if (above := sample[sample > floor]).size:
+            low, high = floor, float(np.percentile(above, 100 - _CLIPPED))
+    scaled = np.clip((values - low) / (high - low), 0, 1, dtype=np.float32)
+    scaled[np.isnan(scaled)] = 0
+    return scaled
