@@ -5,4 +5,5 @@ defaults:
 data:
   name: demo
   features: [age, sex, apoe4]
+  people: 260 # who have 548 scans
 image_size: 96
