@@ -1,1 +1,15 @@
 # @package _global_
+# Hydra's own settings. They matter only to a sweep that goes through a launcher.
+hydra:
+  job:
+    name: fedad
+    chdir: false
+  output_subdir: null
+  sweep:
+    dir: ${output_dir}/.sweeps/${now:%Y%m%d-%H%M%S-%f}
+    subdir: .
+  # fedad reports each job itself, and keeps its log in the run's folder.
+  hydra_logging:
+    root: null
+  job_logging:
+    root: null

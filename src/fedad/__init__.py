@@ -1,1 +1,85 @@
-"""Federated and split learning on medical images."""
+"""Federated and split learning on medical images.
+
+Each function does what the command of its name does, and takes the same `key=value` overrides,
+as strings or as keywords:
+
+    run = fedad.train("data.table=scans.csv", data="table", backbone="resnet18", clients=7)
+
+Failures are raised as `fedad.errors.FedadError`.
+"""
+
+# Imports are inside the functions, so that `fedad --help` does not wait for torch or pandas.
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from fedad.config import Config
+    from fedad.data.prepare import Prepared
+    from fedad.results.report import Report
+    from fedad.results.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["Run", "prepare", "report", "sweep", "train"]
+
+
+def train(*overrides: str, **settings: object) -> Run:
+    """Train and test one model. A finished run is returned as it is; an unfinished one resumes."""
+    config = _load(overrides, settings)
+    from fedad import pipeline
+
+    return pipeline.run(config)
+
+
+def sweep(*overrides: str, **settings: object) -> list[Run]:
+    """Train every combination, as in `sweep(agg=["fedavg", "fedprox"], seed=range(3))`.
+
+    If some jobs fail, the others still run, and then a `RunError` lists the failures.
+    """
+    from fedad.config.arguments import from_python
+    from fedad.config.load import load_sweep
+
+    plan = load_sweep(from_python(overrides, settings, sweep=True))
+    from fedad import sweeps
+
+    return sweeps.run(plan)
+
+
+def prepare(
+    *overrides: str,
+    output: str | PathLike[str] | None = None,
+    export: bool = False,
+    **settings: object,
+) -> Prepared:
+    """Read, check and cache a data set, and print what was found."""
+    config = _load(overrides, settings)
+    from fedad.data.prepare import prepare
+
+    return prepare(config, output=Path(output) if output else None, export=export)
+
+
+def report(folder: str | PathLike[str], output: str | PathLike[str] | None = None) -> Report:
+    """Write tables, figures and one HTML page for the runs under a folder."""
+    from fedad.results.report import report
+
+    return report(Path(folder), Path(output) if output else None)
+
+
+def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:
+    from fedad.config import load
+    from fedad.config.arguments import from_python
+
+    return load(from_python(overrides, settings))
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name != "Run":
+            raise AttributeError(f"module 'fedad' has no attribute {name!r}")
+        from fedad.results.run import Run
+
+        return Run

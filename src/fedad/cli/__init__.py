@@ -1,0 +1,79 @@
+"""The `fedad` command. Each subcommand is a module with `main(argv) -> int`, imported on use."""
+
+import os
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+
+from fedad.errors import ConfigError, FedadError
+
+COMMANDS = {
+    "train": ("[key=value ...] [-m]", "one run, or with -m a sweep"),
+    "prepare": ("[key=value ...]", "read, check and cache a data set; show what was found"),
+    "report": ("DIR", "tables and figures from the runs under DIR"),
+    "predict": ("RUN FILE ...", "class probabilities for new scans"),
+    "cuts": ("[key=value ...]", "what each split point costs the client"),
+    "audit": ("leakage|privacy ...", "how far a result, or a split point, can be trusted"),
+    "deploy": ("...", "the same experiment on separate sites"),
+}
+
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a run failed, 2 bad settings or data."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+    except FedadError as error:
+        print(f"fedad: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        resumes = words[:1] in (["train"], ["audit"])
+        hint = " Repeat the command to resume from the last finished round." if resumes else ""
+        print(f"\nInterrupted.{hint}", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # As in `fedad ... | head`. Python flushes once more on exit, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    command, *rest = words or ["--help"]
+    if command == "help" and rest:
+        return _dispatch([rest[0], "--help"])
+    if command in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if command in ("-V", "--version"):
+        print("fedad", import_module("fedad").__version__)
+        return 0
+    if command not in COMMANDS:
+        raise ConfigError(_unknown(words))
+    return import_module(f"fedad.cli.{command}").main(rest)
+
+
+def _usage() -> str:
+    commands = [f"  fedad {name:8}{takes:22}{does}" for name, (takes, does) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "Federated and split learning on medical images.\n",
+            *commands,
+            "\nStart with `fedad train experiment=quick`, which needs no data.",
+            "`fedad COMMAND --help` explains a command; `fedad --version` prints the version.",
+        ]
+    )
+
+
+def _unknown(words: list[str]) -> str:
+    if "=" in words[0] or words[0] in ("-m", "--multirun"):
+        near = [" ".join(["train", *(word for word in words if word != "train")])]
+    else:
+        near = get_close_matches(words[0].lower(), COMMANDS, n=1)
+    hint = f" Did you mean `fedad {near[0]}`?" if near else ""
+    return f"{words[0]} is not a command.{hint}\nThe commands are {', '.join(COMMANDS)}."

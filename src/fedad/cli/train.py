@@ -1,0 +1,87 @@
+"""`fedad train`: one run, or a sweep."""
+
+import textwrap
+
+import msgspec
+
+import fedad
+from fedad.config import keys, load
+from fedad.config.arguments import Arguments
+from fedad.config.compose import Composer
+
+_HELP = """\
+usage: fedad train [key=value ...] [-m] [--config-dir DIR] [--show]
+
+Train one model, or with -m one for every combination of the listed values. Each run gets a
+folder under output_dir. Repeating a command skips finished runs and resumes unfinished ones.
+
+examples:
+  fedad train experiment=quick
+  fedad train backbone=resnet50 agg=fedprox agg.mu=0.01 clients=7
+  fedad train data=table data.table=scans.csv 'data.classes=[CN,AD]'
+  fedad train -m agg=fedavg,fedprox seed=0,1,2
+  fedad train -m experiment=grid hydra/launcher=submitit_slurm
+
+main settings, with their defaults (a data source, backbone or preset may bring its own):
+{settings}
+
+options:
+  -m, --multirun     run a sweep
+  --config-dir DIR   also read your own files, such as DIR/experiment/NAME.yaml
+  --show             print every setting of this run, and stop
+
+exit status: 0 done, 1 a run failed, 2 bad settings or data"""
+
+_MAIN_SETTINGS = {
+    "experiment": "a preset: {}",
+    "data": "{}",
+    "data.root": "the data set's folder",
+    "data.table": "a table with the columns image, label, subject and, if known, site",
+    "data.classes": "the labels to keep, as in [CN,AD]",
+    "view": "for 3D scans: {}",
+    "image_size": "pixels a side",
+    "backbone": "{}; or another of timm's ResNets and DenseNets",
+    "backbone.weights": "imagenet, none or a .safetensors file",
+    "split": "the client's last stage: {}",
+    "setting": "{}",
+    "agg": "{}",
+    "partition": "how people are dealt to clients: {}",
+    "clients": "how many there are",
+    "fraction": "the share of clients that train in a round",
+    "rounds": "the most rounds to run",
+    "local_epochs": "passes over a client's data in a round",
+    "batch_size": "scans in a step",
+    "lr": "the learning rate",
+    "patience": "rounds without a better validation loss before stopping; null never stops",
+    "seed": "fixes the split, the clients and the training",
+    "fold": "0 to 4 for five-fold cross-validation",
+    "device": "{}",
+    "precision": "{}",
+    "output_dir": "where run folders go",
+}
+
+
+def main(argv: list[str]) -> int:
+    if "-h" in argv or "--help" in argv:
+        print(_HELP.format(settings=_settings()))
+    elif "--show" in argv:
+        config = load([word for word in argv if word != "--show"])
+        print(msgspec.yaml.encode(config).decode(), end="")
+    elif Arguments.read(argv).sweep:
+        fedad.sweep(*argv)
+    else:
+        fedad.train(*argv)
+    return 0
+
+
+def _settings() -> str:
+    """Defaults and choices come from `conf/` and the schema, so that the help cannot go stale."""
+    composer = Composer()
+    defaults = dict(keys.flatten(msgspec.to_builtins(load())))
+    lines = []
+    for key, about in _MAIN_SETTINGS.items():
+        default = defaults.get(f"{key}.name", defaults.get(key))
+        start = f"  {key}={'null' if default is None else default}".ljust(29)
+        text = about.format(keys.either(composer.options(key) or keys.choices(key)))
+        lines.append(textwrap.fill(text, 96, initial_indent=start, subsequent_indent=" " * 29))
+    return "\n".join(lines)

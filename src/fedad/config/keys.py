@@ -1,0 +1,106 @@
+"""The schema as a flat list of dotted keys, each with its valid values in plain words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import inspect as types
+
+from fedad.config.schema import Config
+
+PATHS = ("data.root", "data.table", "backbone.weights", "output_dir", "cache_dir")
+
+# The schema's upper bound on otherwise unbounded numbers, there to keep infinity out.
+_HUGE = 1e9
+_PATTERNS = {"device": "auto, cpu, cuda or cuda:N"}
+
+
+def _options(kind: types.Type) -> tuple[types.Type, ...]:
+    return kind.types if isinstance(kind, types.UnionType) else (kind,)
+
+
+def _leaves(kind: types.Type, key: str = "") -> Iterator[tuple[str, tuple[types.Type, ...]]]:
+    if isinstance(section := _options(kind)[0], types.StructType):
+        for field in section.fields:
+            yield from _leaves(field.type, f"{key}.{field.name}".lstrip("."))
+    else:
+        yield key, _options(kind)
+
+
+# Each key's alternatives: `patience` is an integer or null.
+KEYS = dict(_leaves(types.type_info(Config)))
+
+
+def flatten(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _has(key: str, kind: type[types.Type]) -> bool:
+    return any(isinstance(option, kind) for option in KEYS.get(key, ()))
+
+
+def is_text(key: str) -> bool:
+    return _has(key, types.StrType)
+
+
+def is_list(key: str) -> bool:
+    return _has(key, types.VarTupleType)
+
+
+def is_text_list(key: str) -> bool:
+    items = (kind.item_type for kind in KEYS.get(key, ()) if isinstance(kind, types.VarTupleType))
+    return any(isinstance(option, types.StrType) for item in items for option in _options(item))
+
+
+def is_optional(key: str) -> bool:
+    return _has(key, types.NoneType)
+
+
+def choices(key: str) -> list[str]:
+    """The words that `key` accepts, if it has a fixed set."""
+    if key in _PATTERNS:
+        return _PATTERNS[key].replace(" or ", ", ").split(", ")
+    literals = (option for option in KEYS.get(key, ()) if isinstance(option, types.LiteralType))
+    return [str(value) for option in literals for value in option.values]
+
+
+def valid_values(key: str) -> str:
+    return _PATTERNS.get(key) or either([words for kind in KEYS[key] for words in _words(kind)])
+
+
+def either(options: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(options[:-1]), *options[-1:]]))
+
+
+def _words(kind: types.Type) -> list[str]:
+    match kind:
+        case types.LiteralType():
+            return [str(value) for value in kind.values]
+        case types.BoolType():
+            return ["true", "false"]
+        case types.NoneType():
+            return ["null"]
+        case types.IntType():
+            return [_number("a whole number", kind)]
+        case types.FloatType():
+            return [_number("a number", kind)]
+        case types.VarTupleType():
+            noun = "a non-empty list" if kind.min_length else "a list"
+            return [f"{noun} (each item {either(_words(kind.item_type))})"]
+        case types.UnionType():
+            return [words for option in kind.types for words in _words(option)]
+        case types.StrType():
+            return ["text"]
+        case _:
+            return ["a group of settings"]
+
+
+def _number(noun: str, kind: types.IntType | types.FloatType) -> str:
+    if kind.ge is not None and kind.le is not None and kind.le < _HUGE:
+        return f"{noun} from {kind.ge:g} to {kind.le:g}"
+    limits = {"above": kind.gt, "of at least": kind.ge, "below": kind.lt, "up to": kind.le}
+    bounds = [f"{word} {at:g}" for word, at in limits.items() if at is not None and at < _HUGE]
+    return f"{noun} {' and '.join(bounds)}".strip()

@@ -1,0 +1,79 @@
+"""Sweeps: check every job, run those that are missing, and account for each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fedad import pipeline
+from fedad.config.load import Point, Sweep
+from fedad.console import progress, say
+from fedad.errors import FedadError, RunError
+from fedad.results.run import Run
+from fedad.sweeps.job import Job
+
+
+def run(sweep: Sweep) -> list[Run]:
+    """The sweep's runs, once all have finished. Otherwise a `RunError` that lists the failures."""
+    jobs = _checked(sweep)
+    missing = [job for job in jobs if Run(job.folder).status != "finished"]
+    say(f"{len(jobs)} jobs: {len(jobs) - len(missing)} finished earlier, {len(missing)} to run.")
+    if sweep.launcher == "basic" or not missing:
+        errors = _in_turn(missing)
+    else:
+        from fedad.sweeps.launch import launch
+
+        errors = launch(sweep, missing)
+    return _close(jobs, {job.folder: error for job, error in zip(missing, errors, strict=True)})
+
+
+def _checked(sweep: Sweep) -> list[Job]:
+    jobs: dict[Path, Job] = {}
+    with progress("Checking jobs", len(sweep.points)) as advance:
+        for point in sweep.points:
+            job = Job(point, _check(point, elsewhere=sweep.launcher not in ("basic", "joblib")))
+            first = jobs.setdefault(job.folder, job)
+            if first is not job:
+                say(f"{job.name} is the same run as {first.name}, which runs once.")
+            advance()
+    return list(jobs.values())
+
+
+def _check(point: Point, elsewhere: bool) -> Path:
+    config = point.config
+    try:
+        # A cluster's login node need not have the GPUs that its jobs ask for.
+        pipeline.check(replace(config, device="cpu", precision="auto") if elsewhere else config)
+        return pipeline.locate(config)
+    except FedadError as error:
+        if not point.name:
+            raise
+        raise type(error)(f"{error}\nIn the job: {point.name}") from None
+
+
+def _in_turn(jobs: Sequence[Job]) -> list[str | None]:
+    errors = []
+    for number, job in enumerate(jobs, 1):
+        say(f"\nJob {number}/{len(jobs)}: {job.name}")
+        errors.append(job.run(echo=True))
+        if errors[-1]:
+            say(f"Failed: {errors[-1]}")
+    return errors
+
+
+def _close(jobs: Sequence[Job], errors: dict[Path, str | None]) -> list[Run]:
+    say("")
+    width = max(len(job.name) for job in jobs)
+    for job in jobs:
+        status = "failed" if errors.get(job.folder) else "finished"
+        say(f"{status:10}{job.name:{width}}  {job.folder}")
+    failures = [
+        f"  {job.name}: {error}" + (f"\n    log: {job.log}" if job.log.exists() else "")
+        for job in jobs
+        if (error := errors.get(job.folder))
+    ]
+    if failures:
+        heading = f"{len(failures)} of {len(jobs)} jobs failed:"
+        raise RunError("\n".join([heading, *failures, "Repeat the command to run only these."]))
+    say(f"\nAll finished. For tables and figures: fedad report {jobs[0].point.config.output_dir}")
+    return [Run(job.folder) for job in jobs]
