@@ -14,6 +14,8 @@ from fedad.data.partition import assign_clients
 from fedad.data.people import gather, some
 from fedad.errors import ConfigError, DataError
 
+_LOW_TRAINING_SHARE = 0.65
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -106,7 +108,13 @@ def _notes(
     if by_site and len(moved := rows.loc[rows["site"] != rows["client"], "subject"]):
         yield (
             "People or identical images found at several sites, whose scans all go to the client "
-            f"that has most of them: {some(moved)}"
+            f"that has most of them: {some(moved)}."
+        )
+    share = (rows.drop_duplicates("subject")["role"] == "train").mean()
+    if share < _LOW_TRAINING_SHARE and rows["site"].nunique() > 1:
+        yield (
+            f"Only {share:.0%} of the people are in training, because every site of three or more "
+            "has somebody in validation and in the test set. Merging small sites raises that."
         )
     for role, name in (("val", "validation"), ("test", "test")):
         for column, expected, plural in (
@@ -114,4 +122,4 @@ def _notes(
             ("client", clients, "Clients"),
         ):
             if lacking := _lacking(rows, role, column, expected):
-                yield f"{plural} with nobody in the {name} set: {lacking}"
+                yield f"{plural} with nobody in the {name} set: {lacking}."

@@ -42,35 +42,39 @@ def _by_site(
     """
     among = rng.permutation(among)
     sizes = np.bincount(people.site[among], minlength=len(people.sites))
+    groups = np.split(among[np.argsort(people.site[among], kind="stable")], sizes.cumsum())
     labels = range(people.label.max() + 1)
     for site in np.lexsort((rng.random(len(sizes)), sizes)):
-        members = among[people.site[among] == site]
+        members = groups[site]
         yield site, [members[people.label[members] == label] for label in labels]
 
 
 def _folds(people: People, rng: np.random.Generator) -> np.ndarray:
     folds = np.empty(len(people), int)
     by_label = np.zeros((people.label.max() + 1, FOLDS), int)
+    rarest_first = np.argsort(np.bincount(people.label), kind="stable")
     for _, cells in _by_site(people, np.arange(len(people)), rng):
         at_site = np.zeros(FOLDS, int)
-        for label, cell in enumerate(cells):
+        for label in rarest_first:
+            cell = cells[label]
             # What does not divide by five goes where the site, then the label, has the fewest.
             emptiest = np.lexsort((rng.random(FOLDS), by_label.sum(0), by_label[label], at_site))
             folds[cell] = np.resize(emptiest, len(cell))
             added = np.bincount(folds[cell], minlength=FOLDS)
             at_site += added
             by_label[label] += added
-    if not by_label.sum(0).all():  # a handful of people: filling every fold comes first
-        folds[np.lexsort((people.label, people.site))] = np.resize(range(FOLDS), len(people))
     return folds
 
 
 def _hold_out(people: People, roles: np.ndarray, role: int, rng: np.random.Generator) -> None:
-    """Move the role's share of everybody out of training, but no site's or label's last person."""
+    """Move the role's share of everybody out of training, sparing each label's last person."""
     free = np.flatnonzero(roles == TRAIN)
     quotas = _quotas(people, free, role, rng)
     left = np.bincount(people.label[free], minlength=people.label.max() + 1)
-    owed = np.zeros(len(left))  # by label, what rounding at the earlier sites has left over
+    # By label, what rounding at the earlier sites has left over. A label too rare to be due one
+    # person starts with the difference.
+    totals = np.bincount(people.label)
+    owed = np.maximum(1 - totals * _SHARES[role], 0) * (totals >= len(ROLES))
     for site, cells in _by_site(people, free, rng):
         sizes = np.array([len(cell) for cell in cells])
         fair = sizes * quotas[site] / max(sizes.sum(), 1)
@@ -84,18 +88,20 @@ def _hold_out(people: People, roles: np.ndarray, role: int, rng: np.random.Gener
         left -= taken
         for cell, count in zip(cells, taken, strict=True):
             roles[cell[:count]] = role
-    if not (roles == role).any():  # every site is tiny, so one of them cannot train
+    if not (roles == role).any():  # the sites that were asked had only some label's last person
         roles[free[left[people.label[free]].argmax()]] = role
 
 
 def _quotas(people: People, free: np.ndarray, role: int, rng: np.random.Generator) -> np.ndarray:
     """How many people each site gives to a role: at least one, if it keeps one for training."""
-    fair = np.bincount(people.site, minlength=len(people.sites)) * _SHARES[role]
-    most = np.maximum(np.bincount(people.site[free], minlength=len(fair)) - 1, 0)
-    # A site of two cannot fill three roles, so it is not pressed to give either of them.
-    least = np.bincount(people.site, minlength=len(fair)) >= len(ROLES)
-    quotas = np.minimum(np.maximum(fair.astype(int), least), most)
-    claims = np.lexsort((rng.random(len(fair)), quotas - fair))
+    sizes = np.bincount(people.site)
+    fair = sizes * _SHARES[role]
+    available = np.bincount(people.site[free], minlength=len(sizes))
+    complete = sizes >= len(ROLES)
+    most = np.maximum(available - 1 - (complete & (role == TEST)), 0)
+    quotas = np.minimum(np.maximum(fair.astype(int), complete), most)
+    # The rest goes by largest remainder, and to sites that cannot spare anybody only in need.
+    claims = np.lexsort((rng.random(len(sizes)), quotas - fair, quotas == most))
     short = max(round(fair.sum()), 1) - quotas.sum()
-    quotas[claims[(quotas < most)[claims]][: max(short, 0)]] += 1
+    quotas[claims[(quotas < available)[claims]][: max(short, 0)]] += 1
     return quotas

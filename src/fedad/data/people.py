@@ -45,7 +45,7 @@ def gather(rows: pd.DataFrame, fingerprints: Sequence[str]) -> People:
     def differing(codes: np.ndarray) -> list[str]:
         return [owners(same) for same in copies.values() if len(set(codes[same])) > 1]
 
-    changing = np.flatnonzero((_tally(subject, label) > 0).sum(axis=1) > 1)
+    changing = subject[label != _commonest(subject, label)[subject]]
     findings = {
         "Identical images under different IDs, which stay in one role and at one client": (
             differing(subject)
@@ -57,10 +57,10 @@ def gather(rows: pd.DataFrame, fingerprints: Sequence[str]) -> People:
     }
     return People(
         of_row=person,
-        site=_tally(person, site).argmax(axis=1),
-        label=_tally(person, label).argmax(axis=1),
+        site=_commonest(person, site),
+        label=_commonest(person, label),
         sites=sites,
-        notes=tuple(f"{finding}: {some(names)}" for finding, names in findings.items() if names),
+        notes=tuple(f"{finding}: {some(names)}." for finding, names in findings.items() if names),
     )
 
 
@@ -76,10 +76,12 @@ def _codes(column: pd.Series) -> tuple[tuple[str, ...], np.ndarray]:
     return tuple(names.tolist()), codes
 
 
-def _tally(owner: np.ndarray, value: np.ndarray) -> np.ndarray:
-    counts = np.zeros((owner.max() + 1, value.max() + 1), np.int32)
-    np.add.at(counts, (owner, value), 1)
-    return counts
+def _commonest(owner: np.ndarray, value: np.ndarray) -> np.ndarray:
+    """Each owner's commonest value, and the lowest of those that tie."""
+    kinds = value.max() + 1
+    pairs, counts = np.unique(owner * kinds + value, return_counts=True)
+    owners, values = np.divmod(pairs[np.argsort(-counts, kind="stable")], kinds)
+    return values[np.unique(owners, return_index=True)[1]]
 
 
 def _join(count: int, links: Iterable[np.ndarray]) -> np.ndarray:

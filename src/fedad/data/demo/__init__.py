@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_PEOPLE = 50_000
 _FEATURES = ("age", "sex", "apoe4")
-_VERSION = 1  # raise it with any change to the people or their pictures: caches and runs key on it
+_VERSION = 2  # raise it with any change to the people or their pictures: caches and runs key on it
 
 
 def manifest(data: Data) -> Manifest:

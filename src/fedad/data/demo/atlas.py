@@ -23,7 +23,7 @@ class Atlas:
     t1: np.ndarray  # white matter is near 1
     brain: np.ndarray  # distance from the brain's smoothed outline
     ventricles: np.ndarray  # distance from the lateral and third ventricles
-    hippocampi: np.ndarray  # distance from the core of the nearer one
+    horns: np.ndarray  # distance from the slit over each hippocampus, which opens as that shrinks
 
 
 @cache
@@ -36,16 +36,14 @@ def atlas() -> Atlas:
     # Near the midline, the fluid in front of, behind and above these bounds lies in cisterns.
     central &= (abs(x) > 13) | ((y > -30) & (y < 26) & (z < 28) & (z > -4))
     along = np.clip((-10 - y) / 26, 0, 1)  # from the head of the hippocampus to its tail
-    hippocampi = np.sqrt(
-        (abs(x) - 26 - 3 * np.sin(np.pi * along)) ** 2
-        + (y + 10 + 26 * along) ** 2
-        + (z + 21 - 18 * along) ** 2
-    )
+    outward, upward = abs(x) - 26 - 3 * np.sin(np.pi * along), z + 22 - 18 * along
+    radius = np.sqrt((0.8 * outward) ** 2 + (y + 10 + 26 * along) ** 2 + upward**2)
+    horns = np.hypot(radius - 6, 0.6 * np.maximum(2 - upward - 0.4 * outward, 0)) + 0.8
     return Atlas(
         t1=t1,
         brain=_distance(ndimage.gaussian_filter((t1 > 0.1).astype(np.float32), 2.5) > 0.5, 2.0),
         ventricles=_distance(central & (tissue < 0.45), 0.6),
-        hippocampi=hippocampi.astype(np.float32),
+        horns=horns.astype(np.float32),
     )
 
 

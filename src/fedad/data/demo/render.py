@@ -80,7 +80,7 @@ def _in_template(
             _linear(row / VOXEL, centred)
             + float((centre - origin) / VOXEL)
             + 1.6 / VOXEL * _field(head, 40, person)
-            + 1.1 / VOXEL * _field(head, 13, person)
+            + 0.9 / VOXEL * _field(head, 14, person)
             for row, centre, origin in zip(stretch + tilt, MNI_CENTRE, ORIGIN, strict=True)
         ]
     )
@@ -101,12 +101,9 @@ def _tissue(
 
     t1 = _sample(maps.t1, voxels) * (1 + 0.04 * texture)
     # The darkest cortex lines the sulci, so they widen as the threshold rises.
-    t1 = _blend(t1, _FLUID, _step(0.42 + 0.11 * cortex - t1, 0.25) * _step(depth + 30, 10))
+    t1 = _blend(t1, _FLUID, 0.75 * _step(0.42 + 0.1 * cortex - t1, 0.3) * _step(depth + 30, 10))
     t1 = _blend(t1, _FLUID, _step(1.9 * ventricles - _sample(maps.ventricles, voxels) - 1, 2.5))
-    # Fluid fills the rim that the hippocampus gives up.
-    radius = _sample(maps.hippocampi, voxels)
-    lost = _step(8.5 - radius, 2) * _step(radius - 9 + 2.1 * hippocampi, 2)
-    t1 = _blend(t1, _FLUID, lost * min(hippocampi, 1))
+    t1 = _blend(t1, _FLUID, _step(1.3 * hippocampi - _sample(maps.horns, voxels), 2.5))
 
     t1 = _blend(t1, _BONE, _step(depth - 1.5, 2))
     beyond_skull = depth - 1.5 - skull - 0.6 * texture

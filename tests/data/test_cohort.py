@@ -1,0 +1,264 @@
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec import structs
+
+from fedad.config import load
+from fedad.config.schema import Partition
+from fedad.data.cohort import Cohort, oversample, split
+from fedad.data.manifest import Manifest
+from fedad.errors import ConfigError, DataError
+
+IID, SITE = Partition("iid"), Partition("site")
+SKEWED, EQUAL = Partition("dirichlet", 0.3, False), Partition("dirichlet", 0.3, True)
+defaults = cache(lambda: load([]))
+
+
+def manifest(labels, sites="", subjects=None):
+    labels = list(labels)
+    subjects = [f"p{n:05}" for n in range(len(labels))] if subjects is None else subjects
+    rows = pd.DataFrame({"subject": subjects, "site": sites, "label": labels})
+    rows["image"] = [f"{n}.png" for n in rows.index]
+    return Manifest(rows, pd.DataFrame(index=rows.index), tuple(sorted(set(labels))), Path())
+
+
+def cohort(data, fingerprints=None, **settings):
+    config = structs.replace(defaults(), **settings)
+    return split(data, fingerprints or [""] * len(data.rows), config)
+
+
+def study(seed, people=None):
+    """Repeat visits, changing labels, uneven sites and a few copied images."""
+    rng = np.random.default_rng(seed)
+    people = people or rng.integers(60, 200)
+    owner = np.repeat(np.arange(people), rng.integers(1, 4, people))
+    labels = rng.choice(list("abc"), people, p=[0.5, 0.3, 0.2])[owner]
+    labels[rng.random(len(owner)) < 0.05] = "c"
+    sites = rng.choice(list("XYZ"), people, p=[0.55, 0.25, 0.2])[owner]
+    fingerprints = np.arange(len(owner)).astype(str)
+    fingerprints[rng.choice(len(owner), 4)] = rng.choice(fingerprints, 4)
+    return manifest(labels, sites, [f"p{n}" for n in owner]), fingerprints.tolist()
+
+
+def table(rows, *columns):
+    return pd.crosstab(*(rows[column] for column in columns))
+
+
+@pytest.mark.parametrize("partition", [IID, SKEWED, EQUAL, SITE], ids=str)
+@pytest.mark.parametrize("seed", range(8))
+def test_nobody_and_no_image_is_in_two_roles_or_at_two_clients(seed, partition):
+    data, prints = study(seed)
+    fold = [None, 0, 3][seed % 3]
+    made = cohort(data, prints, seed=seed, fold=fold, partition=partition, clients=1 + 4 * seed)
+    rows = made.rows.assign(fingerprint=prints)
+    for key in ("subject", "fingerprint"):
+        assert rows.groupby(key)[["role", "client"]].nunique().max(axis=None) == 1
+    assert all(len(made.indices("train", client)) for client in made.clients)
+    dealt = [made.indices(role, at) for role in ("train", "val", "test") for at in made.clients]
+    assert sorted(np.concatenate(dealt)) == list(rows.index)
+
+
+@pytest.mark.parametrize("fold", [None, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_roles_depend_on_the_people_the_seed_and_the_fold_alone(seed, fold):
+    data, prints = study(seed)
+    expected = cohort(data, prints, fold=fold).rows
+    order = np.random.default_rng(seed).permutation(len(prints))
+    rows = data.rows.iloc[order].reset_index(drop=True).assign(image="elsewhere")
+    moved = replace(data, rows=rows, classes=data.classes[::-1])
+    shuffled = cohort(moved, [f"new {prints[row]}" for row in order], fold=fold).rows
+    for column in ("role", "client"):
+        assert shuffled[column].tolist() == expected[column].iloc[order].tolist()
+    for settings in ({"clients": 7}, {"partition": SITE}, {"partition": EQUAL}):
+        assert cohort(data, prints, fold=fold, **settings).rows["role"].equals(expected["role"])
+    assert not cohort(data, prints, fold=fold, seed=1).rows["role"].equals(expected["role"])
+
+
+@pytest.mark.parametrize("sites", [1, 4, 25])
+@pytest.mark.parametrize("fold", [None, 1])
+def test_roles_keep_their_shares_of_every_label_and_site(sites, fold):
+    rng = np.random.default_rng(sites)
+    data = manifest(
+        rng.choice(list("abc"), 600, p=[0.6, 0.3, 0.1]), rng.integers(sites, size=600).astype(str)
+    )
+    rows = cohort(data, fold=fold).rows
+    for column in ("label", "site"):
+        counts = table(rows, column, "role")
+        fair = np.outer(counts.sum(axis=1), [0.2, 0.1])
+        assert abs(counts[["test", "val"]] - fair).max(axis=None) <= 2
+        assert counts.min(axis=None) >= 1
+    assert (rows["role"] == "val").sum() == 60
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_five_folds_test_everybody_once(seed):
+    data, prints = study(seed)
+    tested = [cohort(data, prints, fold=fold, seed=seed).indices("test") for fold in range(5)]
+    assert sorted(np.concatenate(tested)) == list(data.rows.index)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_small_sites_and_rare_labels_fill_every_role_that_they_can(seed):
+    sizes = {"one": 1, "two": 2, "three": 3, "four": 4, "large": 60}
+    sites = np.repeat(list(sizes), list(sizes.values()))
+    rows = cohort(manifest("ab" * 33 + "accc", sites), seed=seed, partition=SITE).rows
+    counts = table(rows, "client", "role")
+    assert counts["train"].min() >= 1
+    assert counts.loc[["three", "four", "large"]].min(axis=None) >= 1
+    assert table(rows, "label", "role").loc["c"].tolist() == [1, 1, 1]
+
+
+def test_a_site_per_person_does_not_shrink_the_test_set():
+    rows = cohort(manifest("ab" * 50, [f"s{n}" for n in range(100)])).rows
+    assert rows["role"].value_counts().to_dict() == {"train": 70, "test": 20, "val": 10}
+
+
+def test_many_small_sites_say_what_they_cost():
+    made = cohort(manifest("ab" * 20, [f"s{n // 4}" for n in range(40)]))
+    assert made.notes[0].startswith("Only 50% of the people are in training")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_tiny_cohort_splits_soundly_or_says_why_not(seed):
+    rng = np.random.default_rng(seed)
+    people = rng.integers(1, 12)
+    data = manifest(rng.choice(list("abc"), people), rng.choice(list("XYZ"), people))
+    partition = [IID, SKEWED, EQUAL, SITE][seed % 4]
+    try:
+        rows = cohort(data, fold=[None, None, 4][seed % 3], partition=partition, clients=2).rows
+    except (ConfigError, DataError) as error:
+        assert any(key in str(error) for key in ("data.c", "clients="))
+    else:
+        training = rows[rows["role"] == "train"]
+        assert set(rows["role"]) == {"train", "val", "test"}
+        assert set(training["label"]) == set(data.classes)
+        assert set(training["client"]) == set(rows["client"])
+
+
+def test_copies_chain_people_together_and_are_reported():
+    subjects = ["ann", "bob", "bob", "cy", *(f"p{n}" for n in range(30))]
+    data = manifest("aaab" + "ab" * 15, ["X", "X", "X", "Y"] + ["X", "Y", "Y"] * 10, subjects)
+    made = cohort(data, ["1", "1", "2", "2"] + [""] * 30, partition=SITE)
+    assert made.rows["role"][:4].nunique() == 1
+    assert set(made.rows["client"][:4]) == {"X"}
+    assert made.rows["site"][3] == "Y"
+    assert [note.rpartition(": ")[2] for note in made.notes] == [
+        "ann = bob, bob = cy.",
+        "bob = cy.",
+        "cy.",
+    ]
+    assert "conflicting labels" in made.notes[1]
+    assert "several sites" in made.notes[2]
+
+
+def test_a_label_that_changes_is_kept_and_reported():
+    data = manifest("aab" + "ab" * 15, subjects=["ann"] * 3 + [f"p{n}" for n in range(30)])
+    made = cohort(data)
+    assert made.rows["label"][:3].tolist() == list("aab")
+    assert made.notes == (
+        "People whose label changes between scans, stratified by their commonest: ann.",
+    )
+
+
+def test_iid_clients_are_alike():
+    rows = cohort(manifest("aaabbc" * 50), clients=7).rows
+    for _, own in rows.groupby("role"):
+        counts = table(own, "client", "label")
+        assert (counts.max() - counts.min()).max() <= 1
+        assert np.ptp(counts.sum(axis=1)) <= 1
+
+
+def mixes(rows, role):
+    counts = table(rows[rows["role"] == role], "client", "label")
+    return counts.div(counts.sum(axis=1), axis=0)
+
+
+@pytest.mark.parametrize("equal", [False, True])
+def test_alpha_sets_the_skew_and_held_out_people_share_it(equal):
+    data = manifest("aaabbc" * 500)
+    skews = []
+    for alpha in (0.1, 1.0, 1000.0):
+        rows = cohort(data, clients=6, partition=Partition("dirichlet", alpha, equal)).rows
+        skews.append(abs(mixes(rows, "train") - [1 / 2, 1 / 3, 1 / 6]).mean(axis=None))
+        counts = {role: table(own, "client", "label") for role, own in rows.groupby("role")}
+        assert abs(counts["test"] - counts["train"] * 2 / 7).max(axis=None) <= 3
+        assert abs(counts["val"] - counts["train"] / 7).max(axis=None) <= 3
+    assert skews[0] > skews[1] > 0.05 > skews[2]
+
+
+@pytest.mark.parametrize("alpha", [1e-6, 0.05, 0.5, 1e9])
+@pytest.mark.parametrize("clients", [3, 7, 40])
+def test_equal_sizes_are_equal_at_any_alpha(alpha, clients):
+    data = manifest("aaabbc" * 100)
+    rows = cohort(data, clients=clients, partition=Partition("dirichlet", alpha, True)).rows
+    counts = table(rows, "client", "role")
+    assert abs(counts["train"] - 420 / clients).max() <= 2
+    assert counts.min(axis=None) >= 1
+
+
+@pytest.mark.parametrize("partition", [IID, EQUAL, Partition("dirichlet", 1e-6, False)], ids=str)
+def test_as_many_clients_as_people(partition):
+    made = cohort(manifest("aab" * 10), clients=21, partition=partition)
+    assert [len(made.indices("train", client)) for client in made.clients] == [1] * 21
+    assert made.clients[:2] == ("client-01", "client-02")
+    assert made.notes[0].startswith("Clients with nobody in the validation set")
+
+
+def test_a_large_federation():
+    made = cohort(manifest("aaabc" * 10_000), clients=100, partition=SKEWED)
+    assert made.rows["role"].value_counts().tolist() == [35_000, 10_000, 5_000]
+    assert table(made.rows, "client", "role").min(axis=None) >= 1
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (manifest("ab"), {}, "found 2, need 3.*data.columns.subject"),
+        (manifest("abab"), {"fold": 0}, "fold=0: found 4, need 5"),
+        (manifest("ab" * 5), {"clients": 8}, "clients=8, but only 7"),
+        (manifest("ab" * 5), {"partition": SITE}, "partition=site.*data.columns.site"),
+        (manifest("ab" * 5, ["X"] * 9 + [""]), {"partition": SITE}, "have none:\n  p00009"),
+        (manifest("ab" * 5, ["X"] * 9 + ["Y"]), {"partition": SITE, "fold": 0}, "held out at Y"),
+        (replace(manifest("ab" * 5), classes=("a", "b", "c")), {}, "label c.*data.classes"),
+    ],
+)
+def test_what_cannot_be_split_names_the_key(data, settings, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        cohort(data, **settings)
+
+
+@pytest.mark.parametrize(
+    ("roles", "clients", "message"),
+    [
+        (["train", "test"], ["A", "A"], "more than one role: ann"),
+        (["train", "train"], ["A", "B"], "more than one client: ann"),
+        (["train", "train"], ["A", None], "Unknown client"),
+        (["dev", "dev"], ["A", "A"], "Unknown role"),
+    ],
+)
+def test_a_leaking_cohort_cannot_be_built(roles, clients, message):
+    with pytest.raises(DataError, match=message):
+        Cohort(pd.DataFrame({"subject": "ann", "role": roles, "client": clients}), ("A", "B"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_oversampling_does_what_imbalanced_learn_does(seed):
+    from imblearn.over_sampling import RandomOverSampler
+
+    labels = np.random.default_rng(seed).choice([0, 2, 3], 40, p=[0.6, 0.25, 0.15])
+    _, expected = RandomOverSampler().fit_resample(labels[:, None], labels)
+    positions = oversample(labels, seed)
+    assert labels[positions].tolist() == expected.tolist()
+    assert positions[:40].tolist() == list(range(40))
+    assert np.array_equal(positions, oversample(labels, seed))
+    assert Counter(positions) != Counter(oversample(labels, seed + 1))
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_oversampling_leaves_one_class_alone(count):
+    assert oversample(np.ones(count, int), 0).tolist() == list(range(count))
