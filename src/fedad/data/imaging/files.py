@@ -5,6 +5,7 @@ from pathlib import Path
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 PAIRS = (".hdr", ".img", ".hdr.gz", ".img.gz")
 VOLUMES = (".nii", ".nii.gz", ".mgh", ".mgz", *PAIRS)
+DICOMS = (".dcm", ".ima", ".dicom")  # the usual endings; a DICOM file may have any, or none
 
 
 def files_of(image: Path) -> list[Path]:
