@@ -87,12 +87,25 @@ def test_roles_keep_their_shares_of_every_label_and_site(sites, fold):
         rng.choice(list("abc"), 600, p=[0.6, 0.3, 0.1]), rng.integers(sites, size=600).astype(str)
     )
     rows = cohort(data, fold=fold).rows
-    for column in ("label", "site"):
-        counts = table(rows, column, "role")
+    for keys, slack in (("site", 1), (["site", "label"], 2)):
+        counts = rows.groupby(keys)["role"].value_counts().unstack(fill_value=0)
         fair = np.outer(counts.sum(axis=1), [0.2, 0.1])
-        assert abs(counts[["test", "val"]] - fair).max(axis=None) <= 2
-        assert counts.min(axis=None) >= 1
-    assert (rows["role"] == "val").sum() == 60
+        assert abs(counts[["test", "val"]] - fair).max(axis=None) < slack
+
+
+def test_many_small_sites_favour_no_label():
+    data = manifest("aaaaaaabbc" * 1000, np.repeat(np.arange(1000), 10).astype(str))
+    counts = table(cohort(data).rows, "role", "label")
+    assert counts.sum(axis=1).to_dict() == {"train": 7000, "val": 1000, "test": 2000}
+    assert abs(counts.div(counts.sum(axis=1), axis=0) - [0.7, 0.2, 0.1]).max(axis=None) < 0.04
+
+
+@pytest.mark.parametrize("fold", [None, 0, 4])
+def test_a_site_alone_gives_its_people_the_same_roles(fold):
+    data, _ = study(0)
+    for _, own in cohort(data, fold=fold).rows.groupby("site"):
+        alone = manifest(own["label"], own["site"].tolist(), own["subject"].tolist())
+        assert cohort(alone, fold=fold).rows["role"].tolist() == own["role"].tolist()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -103,19 +116,23 @@ def test_five_folds_test_everybody_once(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_small_sites_and_rare_labels_fill_every_role_that_they_can(seed):
+def test_small_sites_fill_every_role_that_they_can(seed):
     sizes = {"one": 1, "two": 2, "three": 3, "four": 4, "large": 60}
-    sites = np.repeat(list(sizes), list(sizes.values()))
-    rows = cohort(manifest("ab" * 33 + "accc", sites), seed=seed, partition=SITE).rows
-    counts = table(rows, "client", "role")
-    assert counts["train"].min() >= 1
+    data = manifest("ab" * 35, np.repeat(list(sizes), list(sizes.values())))
+    made = cohort(data, seed=seed, partition=SITE)
+    assert made.clients == tuple(sorted(sizes))
+    assert made.notes[0] == "Sites of one person, who always trains and is never tested: one."
+    counts = table(made.rows, "client", "role")
     assert counts.loc[["three", "four", "large"]].min(axis=None) >= 1
+    for fold in (None, seed % 5):
+        rows = cohort(data, seed=seed, fold=fold, partition=SITE).rows
+        assert table(rows, "client", "role")["train"].min() >= 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_without_sites_a_label_of_three_is_in_every_role(seed):
+    rows = cohort(manifest("ab" * 33 + "accc"), seed=seed).rows
     assert table(rows, "label", "role").loc["c"].tolist() == [1, 1, 1]
-
-
-def test_a_site_per_person_does_not_shrink_the_test_set():
-    rows = cohort(manifest("ab" * 50, [f"s{n}" for n in range(100)])).rows
-    assert rows["role"].value_counts().to_dict() == {"train": 70, "test": 20, "val": 10}
 
 
 def test_many_small_sites_say_what_they_cost():
@@ -223,7 +240,7 @@ def test_a_large_federation():
         (manifest("ab" * 5), {"clients": 8}, "clients=8, but only 7"),
         (manifest("ab" * 5), {"partition": SITE}, "partition=site.*data.columns.site"),
         (manifest("ab" * 5, ["X"] * 9 + [""]), {"partition": SITE}, "have none:\n  p00009"),
-        (manifest("ab" * 5, ["X"] * 9 + ["Y"]), {"partition": SITE, "fold": 0}, "held out at Y"),
+        (manifest("ab" * 5, list("QRSTUVWXYZ")), {}, "too small.*data.columns.site=null"),
         (replace(manifest("ab" * 5), classes=("a", "b", "c")), {}, "label c.*data.classes"),
     ],
 )

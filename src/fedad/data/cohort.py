@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from fedad.config.schema import Config
-from fedad.data.holdout import ROLES, assign_roles
+from fedad.data.holdout import FOLDS, ROLES, TRAIN, assign_roles
 from fedad.data.manifest import Manifest
 from fedad.data.partition import assign_clients
-from fedad.data.people import gather, some
+from fedad.data.people import People, gather, some
 from fedad.errors import ConfigError, DataError
 
 _LOW_TRAINING_SHARE = 0.65
@@ -59,6 +59,7 @@ def split(manifest: Manifest, fingerprints: Sequence[str], config: Config) -> Co
         _require_sites(rows)
     people = gather(rows, fingerprints)
     roles = assign_roles(people, config.seed, config.fold)
+    _require_roles(people, roles, config.fold)
     rows = rows.assign(role=np.array(ROLES)[roles[people.of_row]])
     if untrained := _lacking(rows, "train", "label", manifest.classes):
         raise DataError(
@@ -67,7 +68,8 @@ def split(manifest: Manifest, fingerprints: Sequence[str], config: Config) -> Co
         )
     names, clients = assign_clients(people, roles, config)
     rows = rows.assign(client=np.array(names)[clients[people.of_row]])
-    return Cohort(rows, names, (*people.notes, *_notes(rows, manifest.classes, names, by_site)))
+    notes = (*_small_sites(people, roles), *_gaps(rows, manifest.classes, names, by_site))
+    return Cohort(rows, names, (*people.notes, *notes))
 
 
 def oversample(labels: np.ndarray, rng_seed: int) -> np.ndarray:
@@ -98,23 +100,45 @@ def _require_sites(rows: pd.DataFrame) -> None:
         )
 
 
+def _require_roles(people: People, roles: np.ndarray, fold: int | None) -> None:
+    needed = len(ROLES) if fold is None else FOLDS
+    purpose = "training, validation and testing" if fold is None else f"fold={fold}"
+    if len(people) < needed:
+        raise DataError(
+            f"Too few people for {purpose}: found {len(people)}, need {needed}. Check that "
+            "data.columns.subject tells people apart, and that their images differ"
+        )
+    if len(np.unique(roles)) < len(ROLES):
+        raise DataError(
+            f"The sites are too small for {purpose}: the largest has "
+            f"{np.bincount(people.site).max()} of the {len(people)} people. Merge sites, or ignore "
+            "them with data.columns.site=null"
+        )
+
+
+def _small_sites(people: People, roles: np.ndarray) -> Iterator[str]:
+    sizes = np.bincount(people.site)
+    if lone := some(people.sites[site] for site in np.flatnonzero(sizes == 1)):
+        yield f"Sites of one person, who always trains and is never tested: {lone}."
+    share = (roles == TRAIN).mean()
+    if share < _LOW_TRAINING_SHARE and np.count_nonzero(sizes) > 1:
+        yield (
+            f"Only {share:.0%} of the people are in training, because even a site of three holds "
+            "some out. Merging small sites, or data.columns.site=null, raises that."
+        )
+
+
 def _lacking(rows: pd.DataFrame, role: str, column: str, expected: Sequence[str]) -> str:
     return some(set(expected) - set(rows.loc[rows["role"] == role, column].unique()))
 
 
-def _notes(
+def _gaps(
     rows: pd.DataFrame, classes: Sequence[str], clients: Sequence[str], by_site: bool
 ) -> Iterator[str]:
     if by_site and len(moved := rows.loc[rows["site"] != rows["client"], "subject"]):
         yield (
             "People or identical images found at several sites, whose scans all go to the client "
             f"that has most of them: {some(moved)}."
-        )
-    share = (rows.drop_duplicates("subject")["role"] == "train").mean()
-    if share < _LOW_TRAINING_SHARE and rows["site"].nunique() > 1:
-        yield (
-            f"Only {share:.0%} of the people are in training, because every site of three or more "
-            "has somebody in validation and in the test set. Merging small sites raises that."
         )
     for role, name in (("val", "validation"), ("test", "test")):
         for column, expected, plural in (

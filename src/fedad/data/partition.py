@@ -4,7 +4,7 @@ import numpy as np
 
 from fedad.config.schema import Config
 from fedad.data.holdout import ROLES, TRAIN
-from fedad.data.people import People, some
+from fedad.data.people import People
 from fedad.errors import ConfigError
 from fedad.seeds import generator
 
@@ -17,7 +17,8 @@ def assign_clients(
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The clients' names, and an index into them for each person."""
     if config.partition.name == "site":
-        return _by_site(people, roles, config.fold)
+        used, client = np.unique(people.site, return_inverse=True)
+        return tuple(people.sites[site] for site in used), client
     count, training = config.clients, int((roles == TRAIN).sum())
     if count > training:
         raise ConfigError(
@@ -31,23 +32,6 @@ def assign_clients(
         order = np.lexsort((rng.random(len(people)), people.label, roles))
         return names, np.argsort(order) % count
     return names, _skewed(people.label, roles, _dirichlet(people.label, config, rng), rng)
-
-
-def _by_site(
-    people: People, roles: np.ndarray, fold: int | None
-) -> tuple[tuple[str, ...], np.ndarray]:
-    used, client = np.unique(people.site, return_inverse=True)
-    names = tuple(people.sites[site] for site in used)
-    # A site of one would train in four folds and fail in the fifth: better to say so in all.
-    lone = (np.bincount(client) == 1) & (fold is not None)
-    idle = lone | (np.bincount(client[roles == TRAIN], minlength=len(names)) == 0)
-    if idle.any():
-        raise ConfigError(
-            "partition=site: too few people to train and be held out at "
-            f"{some(names[site] for site in np.flatnonzero(idle))}. Merge small sites in the "
-            "column data.columns.site, or use partition=iid"
-        )
-    return names, client
 
 
 def _dirichlet(label: np.ndarray, config: Config, rng: np.random.Generator) -> np.ndarray:
