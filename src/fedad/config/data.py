@@ -38,9 +38,11 @@ class Data(Section, frozen=True):
     people: Count | None
 
     visits: Literal["all", "baseline"] | None = None
+    description: str | None = None
     groups: Groups | None = None
     within_days: Count | None = None
     site_by: Literal["site", "phase"] | None = None
+    min_age: Count | None = None
     pattern: str | None = None
     one_file_per_person: bool | None = None
 

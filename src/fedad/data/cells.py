@@ -17,9 +17,9 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _TIME = re.compile(r"[ T]\d{1,2}:\d\d.*$")
-_PLAIN_DATES = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
-DAY_FIRST = ("%d %m %Y", "%d %m %y", "%d %b %y", *_PLAIN_DATES)
-MONTH_FIRST = ("%m %d %Y", "%m %d %y", "%d %b %y", *_PLAIN_DATES)
+_WORDED_DATES = ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
+DAY_FIRST = ("%Y %m %d", "%d %m %Y", "%d %m %y", "%Y%m%d", *_WORDED_DATES)
+MONTH_FIRST = ("%Y %m %d", "%m %d %Y", "%m %d %y", "%Y%m%d", *_WORDED_DATES)
 
 
 def tidy(text: str) -> str:

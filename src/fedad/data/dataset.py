@@ -1,7 +1,6 @@
 """All that training needs of the data: read, checked, decoded and split."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,8 +33,14 @@ class Dataset:
     @cached_property
     def notes(self) -> tuple[str, ...]:
         """What the user should know about the data before trusting a result."""
+        kinds = self.manifest.left_out_by_kind().items()
+        return (*(f"Left out {len(names):,}: {kind}" for kind, names in kinds), *self.remarks)
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """The notes about what is in."""
         flags = self.pixels.notes if self.pixels else ()
-        return (*_left_out(self.manifest), *self.manifest.notes, *flags, *self.cohort.notes)
+        return (*self.manifest.notes, *flags, *self.cohort.notes)
 
     @cached_property
     def id(self) -> str:
@@ -65,38 +70,48 @@ class Dataset:
 
 
 def load(config: Config) -> Dataset:
-    backbone = config.backbone
-    manifest = sources.read(config.data, features=backbone.reads_table)
-    if not backbone.reads_table:
-        _require_images(manifest, backbone.name)
+    manifest = sources.read(config.data, features=config.backbone.reads_table)
+    if problems := sorted(_unsuited(manifest, config)):
+        raise DataError.listing(
+            f"{config.data.table or manifest.root} does not suit these settings",
+            [f"{manifest.name(row)}: {problem}" for row, problem in problems],
+        )
     pixels, fingerprints = _images(manifest, config)
-    return Dataset(manifest, pixels, split(manifest, fingerprints, config), tuple(fingerprints))
+    return Dataset(manifest, pixels, split(manifest, fingerprints, config), fingerprints)
 
 
-def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, Sequence[str]]:
+def _unsuited(manifest: Manifest, config: Config) -> Iterator[tuple[int, str]]:
+    rows = manifest.rows
+    if not config.backbone.reads_table:
+        needs = f"backbone={config.backbone.name} needs one (multi_input and mlp do not)"
+        yield from ((row, f"has no image, and {needs}") for row in rows.index[rows["image"] == ""])
+    if config.partition.name == "site":
+        torn = rows[rows.groupby("subject")["site"].transform("nunique") > 1]
+        for subject, own in torn.groupby("subject"):
+            sites = " and ".join(sorted(set(own["site"])))
+            problem = f"{subject} is at the sites {sites}; partition=site needs each person at one"
+            yield from ((row, problem) for row in own.index)
+
+
+def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, tuple[str, ...]]:
     wanted = bool(config.backbone.networks)
     if config.data.name == "demo":
-        names = [digest("demo", image) for image in manifest.rows["image"]]
-        return demo.pixels(manifest, config) if wanted else None, names
-    if not wanted:
-        return None, decode.fingerprints(manifest.paths, config)
-    pixels = decode.load_pixels(manifest.paths, config)
+        return demo.pixels(manifest, config) if wanted else None, demo.fingerprints(manifest)
+    paths = manifest.paths
+    try:
+        if not wanted:
+            return None, decode.fingerprints(paths, config)
+        pixels = decode.load_pixels(paths, config)
+    except DataError as error:
+        raise DataError(_with_row_numbers(str(error), manifest)) from None
     return pixels, pixels.fingerprints
 
 
-def _require_images(manifest: Manifest, backbone: str) -> None:
-    rows = manifest.rows
-    if bare := [
-        f"row {manifest.row_numbers[row]}: {rows.at[row, 'subject']} has no image"
-        for row in rows.index[rows["image"] == ""]
-    ]:
-        raise DataError.listing(
-            f"backbone={backbone} needs an image in every row (multi_input and mlp do not)", bare
-        )
-
-
-def _left_out(manifest: Manifest) -> Iterator[str]:
-    # What follows a reason's colon is particular to one file.
-    kinds = Counter(reason.partition(":")[0] for _, reason in manifest.left_out)
-    for kind, count in kinds.most_common():
-        yield f"Left out {count:,}: {kind}."
+def _with_row_numbers(message: str, manifest: Manifest) -> str:
+    """The decoder knows files only. It starts a line with each bad one's path."""
+    rows = dict(zip(map(str, manifest.paths), manifest.row_numbers, strict=False))
+    lines = []
+    for line in message.split("\n"):
+        row = rows.get(line.strip().partition(": ")[0])
+        lines.append(f"  row {row}: {line.strip()}" if row else line)
+    return "\n".join(lines)

@@ -1,5 +1,6 @@
 """The one description of a data set that all later code reads."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,3 +41,15 @@ class Manifest:
     @property
     def paths(self) -> list[Path | None]:
         return [self.root / image if image else None for image in self.rows["image"]]
+
+    def left_out_by_kind(self) -> dict[str, list[str]]:
+        """What follows a reason's colon is particular to one file, and goes with its name."""
+        kinds = defaultdict(list)
+        for name, reason in self.left_out:
+            kind, _, detail = reason.partition(": ")
+            kinds[kind].append(f"{name} ({detail})" if detail else name)
+        return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
+
+    def name(self, row: int) -> str:
+        """What the user calls a row."""
+        return f"row {self.row_numbers[row]}" if self.row_numbers else self.rows.at[row, "image"]

@@ -1,10 +1,9 @@
 """`data=covid_cxr`: the six hospitals' chest radiographs, in the MERGE authors' own folder."""
 
-from pathlib import Path
-
 from fedad.config.data import Data
 from fedad.data import cells
-from fedad.data.sources.listing import Listing, folder
+from fedad.data.sources import tree
+from fedad.data.sources.listing import Listing
 from fedad.data.sources.table import read_rows
 from fedad.errors import DataError
 
@@ -16,10 +15,10 @@ _HOSPITALS = dict(zip("123456", "ABCDEF", strict=True))  # as the paper names th
 
 
 def read(data: Data) -> Listing:
-    root = folder(data)
+    root = tree.root_of(data)
     if (root / "COVID" / _IMAGES).is_dir():
         root /= "COVID"
-    path = Path(data.table).expanduser() if data.table else root / _TABLE
+    path = tree.table_of(data) or root / _TABLE
     if not (root / _IMAGES).is_dir():
         raise DataError(f"data.root={data.root} should be the folder with {_TABLE} and {_IMAGES}/.")
     listing = read_rows(path, root, data)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
+from fedad.config.data import Groups
 from fedad.data import cells
 
 # From health to disease, so that the positive class of a pair is the disease.
@@ -17,6 +18,7 @@ _SCALE = (
 )
 _RANKS = {name.casefold(): rank for rank, name in enumerate(_SCALE.split())}
 _SPELLINGS = ("CN", "SMC", "EMCI", "MCI", "LMCI", "AD", "mild", "severe")
+_BROADER = {"SMC": "CN", "EMCI": "MCI", "LMCI": "MCI", "CN": "CN", "MCI": "MCI", "AD": "AD"}
 _FEW_PEOPLE = 3  # a class needs someone to train on, someone to validate on and someone to test on
 
 
@@ -61,6 +63,25 @@ def slips(people: Mapping[str, int], chosen: Sequence[str]) -> dict[str, str]:
         elif few and not chosen:
             found[label] = f"{said}. Mend it, or choose the labels to keep with data.classes"
     return found
+
+
+def enrolment_group(listed: str, at_baseline: str) -> str:
+    """An ADNI collection's group, or ADNIMERGE's where that says more; empty if neither tells."""
+    if listed not in _BROADER or _BROADER.get(at_baseline) == listed:
+        return at_baseline if at_baseline in _BROADER else ""
+    return listed
+
+
+def regroup(diagnosis: str, group: str, groups: Groups | None) -> tuple[str, str]:
+    """Apply `data.groups`: the label or, if the setting leaves the scan out, the reason.
+
+    ADNI's later diagnoses say only MCI or CN. Someone enrolled as EMCI is EMCI while they have MCI.
+    """
+    finer = group if _BROADER.get(group) == diagnosis.upper() else diagnosis.upper()
+    if groups is None or finer not in groups.__struct_fields__:
+        return diagnosis, ""
+    label = getattr(groups, finer)
+    return (label, "") if label else ("", f"data.groups.{finer} is null")
 
 
 def _letters(label: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pandas as pd
 from fedad.config.data import Data
 from fedad.data import cells
 from fedad.data.manifest import COLUMNS, Manifest
+from fedad.data.people import some
 from fedad.data.sources import labels
 from fedad.data.tables import Problem
 from fedad.errors import ConfigError, DataError
@@ -40,6 +41,7 @@ class Listing:
         reasons = reasons[reasons.notna() & (reasons != "")]
         self.left_out += [(self.name(index), reason) for index, reason in reasons.items()]
         self.rows = self.rows.drop(index=reasons.index)
+        self.problems = [problem for problem in self.problems if problem[0] not in reasons.index]
 
 
 def finish(listing: Listing, data: Data) -> Manifest:
@@ -61,13 +63,12 @@ def finish(listing: Listing, data: Data) -> Manifest:
         )
     people = rows[rows["label"] != ""].groupby("label")["subject"].nunique().to_dict()
     slips = labels.slips(people, chosen)
-    problems = [*listing.problems, *rows["label"].map(slips).dropna().items()]
+    problems = list(rows["label"].map(slips).dropna().items())
 
     if chosen:
         others = rows["label"][~rows["label"].isin([*chosen, *slips, ""])]
         listing.leave_out(others.map("the label '{}' is not in data.classes".format))
-        problems = [problem for problem in problems if problem[0] not in others.index]
-    problems += [*_gaps(listing), *_files(listing), *_people(listing)]
+    problems += [*listing.problems, *_gaps(listing), *_files(listing), *_people(listing)]
     if problems:
         raise DataError.listing(
             f"{listing.table or listing.root} cannot be used",
@@ -77,7 +78,8 @@ def finish(listing: Listing, data: Data) -> Manifest:
     found = labels.order(people)
     if absent := [name for name in chosen if name not in people]:
         raise DataError(
-            f"data.classes lists {some(absent)}, which no row has. The labels are {some(found, 20)}."
+            f"data.classes lists {some(absent)}, which no row has. "
+            f"The labels are {', '.join(found)}."
         )
     if len(found) < 2:
         raise DataError(f"Every row has the label '{found[0]}': there is nothing to tell apart.")
@@ -95,19 +97,11 @@ def finish(listing: Listing, data: Data) -> Manifest:
     )
 
 
-def folder(data: Data) -> Path:
-    """`data.root`, which this source cannot do without."""
-    if data.root is None:
-        raise ConfigError(f"data={data.name} needs its folder: add data.root=DIR.")
-    root = Path(data.root).expanduser().absolute()
-    if not root.is_dir():
-        raise DataError(f"data.root={data.root} is not a folder.")
-    return root
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+def pattern(key: str, expression: str, flags: int = 0) -> re.Pattern[str]:
+    try:
+        return re.compile(expression, flags)
+    except re.error as error:
+        raise ConfigError(f"{key}={expression} is not a regular expression: {error}.") from None
 
 
 def _chosen(data: Data) -> tuple[str, ...]:
@@ -144,13 +138,6 @@ def _files(listing: Listing) -> Iterator[Problem]:
 
 def _people(listing: Listing) -> Iterator[Problem]:
     rows = listing.rows[listing.rows["subject"] != ""]
-    placed = rows[rows["site"] != ""]
-    torn = placed[placed.groupby("subject")["site"].transform("nunique") > 1]
-    for subject, own in torn.groupby("subject"):
-        sites = " and ".join(sorted(set(own["site"])))
-        for index in own.index:
-            yield index, f"{subject} is at the sites {sites}, but a person belongs to one"
-
     # Spreadsheets drop leading zeros. Two people or one? Guessing two could leak.
     bare = rows["subject"].map(lambda subject: re.sub(r"^0+(?=\d+$)|(?<=\d)\.0$", "", subject))
     for _, own in rows[rows["subject"].groupby(bare).transform("nunique") > 1].groupby(bare):

@@ -6,7 +6,8 @@ import pandas as pd
 
 from fedad.config.data import Data
 from fedad.data.feature_columns import read_features
-from fedad.data.sources.listing import Listing, folder
+from fedad.data.sources import tree
+from fedad.data.sources.listing import Listing
 from fedad.data.tables import Table, read_table
 from fedad.errors import ConfigError, DataError
 
@@ -14,10 +15,10 @@ BARRED: dict[str, str] = {}
 
 
 def read(data: Data) -> Listing:
-    if data.table is None:
+    path = tree.table_of(data)
+    if path is None:
         raise ConfigError("data=table needs its table: add data.table=FILE.")
-    path = Path(data.table).expanduser().absolute()
-    return read_rows(path, folder(data) if data.root else path.parent, data)
+    return read_rows(path, tree.root_of(data) if data.root else path.parent, data)
 
 
 def read_rows(path: Path, root: Path, data: Data) -> Listing:

@@ -1,0 +1,6 @@
+defaults:
+  - _base
+
+name: folder
+pattern: null # a regular expression whose group is the person, for names that fedad does not know
+one_file_per_person: false

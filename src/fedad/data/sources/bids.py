@@ -1,0 +1,188 @@
+"""`data=bids`: the T1-weighted scans of a BIDS data set, with or without sessions."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedad.config.data import Data
+from fedad.data import cells
+from fedad.data.feature_columns import read_features
+from fedad.data.sources import labels, tree
+from fedad.data.sources.adni_clinical import SEXES
+from fedad.data.sources.listing import Listing
+from fedad.data.tables import Problem, Table, column_key, read_table
+from fedad.errors import DataError
+
+_LABELS = ("diagnosis", "diagnosis_sc", "diagnosis_bl", "dx", "group", "label")
+BARRED = {**dict.fromkeys(_LABELS, "the label"), "participant_id": "an ID", "session_id": "an ID"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A person's or a session's row: its values by column key, and where it is."""
+
+    values: Mapping[str, str]
+    where: str
+
+    def get(self, name: str) -> str:
+        return self.values.get(column_key(name), "")
+
+
+_NO_ROW = Row({}, "")
+
+
+def read(data: Data) -> Listing:
+    root = tree.root_of(data)
+    names = [*_label_names(data), data.columns.site or "site", *data.features, "age_bl"]
+    path = tree.table_of(data) or root / "participants.tsv"
+    table = read_table(path, [data.columns.subject, *names])
+    people = _rows(table, data.columns.subject, "sub-", names)
+    columns = set(table.header)
+    if data.columns.site not in (None, "site"):
+        table.require([data.columns.site])
+
+    left_out: list[tuple[str, str]] = []
+    records, sources = [], []
+    for folder in sorted(filter(Path.is_dir, root.glob("sub-*"))):
+        person = people.pop(_key(folder.name, "sub-"), _NO_ROW)
+        sessions: dict[str, Row] = {}
+        for found in folder.glob("sub-*_sessions.tsv"):
+            own = read_table(found, ["session_id", *names])
+            sessions = _rows(own, "session_id", "ses-", names)
+            columns.update(own.header)
+        for session, image in _scans(root, folder, data, left_out):
+            label, reason = _label(person, sessions, session, data)
+            site = person.get(data.columns.site) if data.columns.site else ""
+            records.append((image, folder.name, site, label, reason))
+            sources.append((sessions.get(session, _NO_ROW), person, session))
+    left_out += [(row.where, "listed but has no folder") for row in people.values()]
+    if not records:
+        raise DataError(f"Found no sub-*/anat/*_T1w.nii.gz, with or without ses-*, in {root}.")
+
+    everything = Table(path, sorted(columns), {}, table.separator)
+    if not everything.first(*_label_names(data)):
+        raise DataError(
+            f"Neither {path} nor a sessions table has a column named {data.columns.label}. Name "
+            f"the label with data.columns.label=NAME. The columns are: {', '.join(sorted(columns))}"
+        )
+    rows = pd.DataFrame(records, columns=["image", "subject", "site", "label", "reason"], dtype=str)
+    features, problems = _features(everything, sources, data)
+    listing = Listing(root, rows, features, problems=problems, left_out=left_out)
+    listing.leave_out(rows["reason"])
+    return listing
+
+
+def _label_names(data: Data) -> Sequence[str]:
+    return _LABELS if data.columns.label == _LABELS[0] else [data.columns.label]
+
+
+def _key(name: str, prefix: str) -> str:
+    return name.casefold().removeprefix(prefix)
+
+
+def _rows(table: Table, id_column: str, prefix: str, names: Sequence[str]) -> dict[str, Row]:
+    columns = {column_key(name): table.values(name).tolist() for name in names if name in table}
+    rows: dict[str, Row] = {}
+    problems = []
+    for position, (number, name) in enumerate(table[id_column].items()):
+        values = {key: column[position] for key, column in columns.items()}
+        first = rows.setdefault(_key(name, prefix), Row(values, f"{table.path.name}, row {number}"))
+        if first.values != values:
+            problems.append((number, f"{name} conflicts with {first.where}"))
+    table.refuse(problems)
+    return rows
+
+
+def _scans(
+    root: Path, folder: Path, data: Data, left_out: list[tuple[str, str]]
+) -> Iterator[tuple[str, str]]:
+    """One scan for each of a person's sessions, earliest first."""
+    visits = sorted(filter(Path.is_dir, folder.glob("ses-*")), key=_session_order)
+    found = False
+    for visit in [folder, *visits] if (folder / "anat").is_dir() or not visits else visits:
+        names = [path.name for path in visit.glob("anat/sub-*_T1w.nii*")]
+        # The plainest name first, then the lowest run. A phase image shows no anatomy.
+        ranked = sorted(
+            tree.ending(names, tree.NIFTI), key=lambda n: ("part-phase" in n, len(n), n)
+        )
+        images = [(visit / "anat" / name).relative_to(root).as_posix() for name in ranked]
+        if not images:
+            left_out.append((visit.relative_to(root).as_posix(), "no T1w scan"))
+        elif found and data.visits == "baseline":
+            left_out += [(image, "not the baseline visit") for image in images]
+        else:
+            found = True
+            kept = f"another scan of the same visit is used: {ranked[0]}"
+            left_out += [(image, kept) for image in images[1:]]
+            yield "" if visit == folder else _key(visit.name, "ses-"), images[0]
+
+
+def _session_order(folder: Path) -> tuple[float, str]:
+    return _time(_key(folder.name, "ses-")) or 0, folder.name
+
+
+def _time(session: str) -> float | None:
+    """A session's place in time, as far as its name tells."""
+    if session in ("bl", "baseline", "sc", "screening", "pre"):
+        return -1
+    return int(number[0]) if (number := re.search(r"\d+", session)) else None
+
+
+def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -> tuple[str, str]:
+    """The session's diagnosis, else the nearest session's, else the person's; or why none."""
+
+    def stated(row: Row) -> str:
+        return next(filter(None, map(row.get, _label_names(data))), "")
+
+    known = {name: label for name, row in sessions.items() if (label := stated(row))}
+    times = {name: time for name in known if (time := _time(name)) is not None}
+    now = _time(session)
+    if session in known:
+        label = known[session]
+    elif times and now is not None:
+        label = known[min(times, key=lambda name: (abs(times[name] - now), times[name]))]
+    elif len(set(known.values())) > 1:
+        return "", "no label: its session has none, and the person's other sessions disagree"
+    else:
+        label = next(iter(known.values()), stated(person))
+    if not label:
+        unlisted = person is _NO_ROW
+        return "", f"no label: {'not in the participants table' if unlisted else person.where}"
+    return labels.regroup(label, stated(person).upper(), data.groups)
+
+
+def _features(
+    everything: Table, sources: Sequence[tuple[Row, Row, str]], data: Data
+) -> tuple[pd.DataFrame, list[Problem]]:
+    """Each value comes from the scan's session if it is there, else from the person's row."""
+    features, problems = pd.DataFrame(index=range(len(sources))), []
+    has_baseline_age = "age_bl" in everything
+    everything.require(
+        n for n in data.features if not (column_key(n) == "age" and has_baseline_age)
+    )
+    for name in data.features:
+        found = [_value(name, *source) for source in sources]
+        texts = {index: [text] for index, (text, _) in enumerate(found)}
+        column = Table(everything.path, [name], texts, everything.separator)
+        values, wrong = read_features(column, [name], data.categorical, data.missing)
+        features[name] = values[name]
+        problems += [(index, f"in {found[index][1]}, {problem}") for index, problem in wrong]
+    return features, problems
+
+
+def _value(name: str, own: Row, person: Row, session: str) -> tuple[str, str]:
+    row = own if own.get(name) else person
+    text = row.get(name)
+    if column_key(name) == "sex":
+        text = SEXES.get(text.upper(), text)
+    elif column_key(name) == "age" and text:
+        text = text.removesuffix("+")  # BIDS caps ages at "89+"
+    elif column_key(name) == "age":
+        # Clinica names a session by the months since baseline.
+        months = re.fullmatch(r"m(\d+)|()", session)
+        if months and (baseline := cells.readings(person.get("age_bl"))):
+            text = f"{min(baseline.values()) + int(months[1] or 0) / 12:.1f}"
+    return text, row.where
