@@ -90,9 +90,9 @@ class Composer:
             implied["launch"] = given["hydra/launcher"]
         for key, value in given.items():
             group, _, field = key.partition(".")
-            if field == "name" and self.options(group) and f"{group}.networks" not in given:
-                raise ConfigError(f"{key} only labels a choice. To choose, write {group}={value}")
             options, choice = self.options(key), value.strip("'\"").removesuffix(".yaml")
+            if field == "name" and self.options(group) and f"{group}.networks" not in given:
+                raise ConfigError(f"{key} only labels a choice. To choose, write {group}={choice}")
             if not options or choice in options:
                 continue
             if key == "backbone" and _TIMM_NAME.fullmatch(choice):

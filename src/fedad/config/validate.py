@@ -69,7 +69,7 @@ def _check_known(key: str, value: object) -> None:
 
 
 def _tidy(section: dict[str, Any], prefix: str = "") -> None:
-    """YAML reads a column called 2024 as a number, and no shell expands the ~ in `data.root=~/x`."""
+    """YAML reads a column called 2024 as a number, and shells leave the ~ in `data.root=~/x`."""
     for name, value in section.items():
         key = prefix + name
         if isinstance(value, dict):

@@ -1,9 +1,8 @@
 """Sweeps: check every job, run those that are missing, and account for each."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from fedad import pipeline
 from fedad.config.load import Point, Sweep
@@ -11,6 +10,7 @@ from fedad.console import progress, say
 from fedad.errors import FedadError, RunError
 from fedad.results.run import Run
 from fedad.sweeps.job import Job
+from fedad.training.hardware import Hardware
 
 
 def run(sweep: Sweep) -> list[Run]:
@@ -40,11 +40,11 @@ def _checked(sweep: Sweep) -> list[Job]:
 
 
 def _check(point: Point, elsewhere: bool) -> Path:
-    config = point.config
     try:
         # A cluster's login node need not have the GPUs that its jobs ask for.
-        pipeline.check(replace(config, device="cpu", precision="auto") if elsewhere else config)
-        return pipeline.locate(config)
+        if not elsewhere:
+            Hardware.choose(point.config)
+        return pipeline.check(point.config)
     except FedadError as error:
         if not point.name:
             raise
@@ -75,5 +75,6 @@ def _close(jobs: Sequence[Job], errors: dict[Path, str | None]) -> list[Run]:
     if failures:
         heading = f"{len(failures)} of {len(jobs)} jobs failed:"
         raise RunError("\n".join([heading, *failures, "Repeat the command to run only these."]))
-    say(f"\nAll finished. For tables and figures: fedad report {jobs[0].point.config.output_dir}")
+    folder = shlex.quote(jobs[0].point.config.output_dir)
+    say(f"\nAll finished. For tables and figures: fedad report {folder}")
     return [Run(job.folder) for job in jobs]

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from fedad import pipeline
 from fedad.config.load import Point
-from fedad.errors import FedadError
+from fedad.errors import FedadError, RunError
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,11 @@ class Job:
             self.folder.mkdir(parents=True, exist_ok=True)
             # A job that is launched again waits here for a copy that is still running.
             with FileLock(self.folder / ".job.lock"), _logged(self.log, echo):
-                pipeline.run(self.point.config)
+                if (made := pipeline.run(self.point.config).path) != self.folder:
+                    raise RunError(
+                        f"The job made {made} instead: its data, weights or version of fedad "
+                        "differ from those that the sweep checked."
+                    )
         except Exception as error:
             return _summary(error)
         finally:

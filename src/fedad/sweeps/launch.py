@@ -4,10 +4,12 @@ A launcher gives up at the first dead worker and returns nothing for the other j
 leaves its status in a file, and the launcher's return value is never read.
 """
 
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -72,7 +74,9 @@ _QUEUED = Status("queued")
 def launch(sweep: Sweep, jobs: Sequence[Job]) -> list[str | None]:
     """Run the jobs, and return what went wrong with each, if anything."""
     composed = sweep.composed
-    task = Task(jobs, Path(composed.hydra.sweep.dir).resolve(), Path.cwd())
+    # A new folder each time, so that no status is left from an earlier sweep.
+    name = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+    task = Task(jobs, Path(composed.hydra.sweep.dir).resolve() / name, Path.cwd())
     composed.hydra.sweep.dir = str(task.folder)
     context = HydraContext(config_loader=sweep.composer.loader, callbacks=Callbacks(composed))
     say(f"Launching with {sweep.launcher}. Each job writes train.log in its run's folder.")
@@ -118,7 +122,7 @@ def _on_slurm(launcher: Launcher, task: Task, folder: str) -> None:
 
     try:
         complaint = _start(launcher, task, task.unsettled())
-        root = Path(folder.partition("%")[0])
+        root = Path(re.split("%[jtAa]", folder)[0])
         sent = [path.name.removesuffix("_submitted.pkl") for path in root.rglob("*_submitted.pkl")]
         if not sent:
             raise RunError(f"Slurm did not take the jobs. {complaint}")

@@ -1,0 +1,228 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedad.config import load
+from fedad.config.arguments import from_python
+from fedad.config.compose import Composer
+from fedad.config.load import load_sweep
+from fedad.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("clints=3", "Did you mean clients?"),
+        ("+typo=1", "typo is not a setting"),
+        ("++data.roott=x", "Did you mean data.root?"),
+        ("mu=1", "Did you mean agg.mu?"),
+        ("learning_rate=1", "Did you mean lr?"),
+        ("agg=fedprx", "Did you mean agg=fedprox?"),
+        ("backbone=resnet5", "Did you mean backbone=resnet50?"),
+        ("backbone=resnet500", "Did you mean backbone=resnet50?"),
+        ("backbone=DenseNet169", "Did you mean backbone=densenet169?"),
+        ("backbone=_base", "is unknown"),
+        ("view=axail", "axial, coronal, sagittal or volume. Did you mean view=axial?"),
+        ("device=gpu", "Did you mean device=cuda?"),
+        ("clients=0", "clients must be a whole number of at least 1"),
+        ("clients=três", "clients must be a whole number of at least 1"),
+        ("clients=", "clients= has no value"),
+        ("fold=5", "from 0 to 4 or null"),
+        ("lr=nan", "lr must be a number above 0"),
+        ("lr=inf", "lr must be a number above 0"),
+        ("lr=${nope}", "lr: "),
+        ("agg=fedprox agg.mu=abc", "agg.mu must be a number"),
+        ("agg=fedprox agg.mu=nan", "agg.mu must be a number"),
+        ("agg=fedavg +agg.mu=0.1", "setting of agg=fedprox, not of agg=fedavg"),
+        ("partition.alpha=1", "setting of partition=dirichlet"),
+        ("backbone.name=resnet34", "write backbone=resnet34"),
+        ("augment=false", "augment.enabled"),
+        ("backbone.pool=[stage5]", "backbone.pool must be a non-empty list"),
+        ("clients=3,5", "-m"),
+        ("experiment=grid", "sweep of 36 runs"),
+        ("hydra/launcher=joblib", "add -m"),
+        ("--clients 7", "as in clients=7"),
+        ("--batch-size=4", "as in batch_size=4"),
+        ("clients = 7", "as in clients=7"),
+        ("data.root=my scans", "quote"),
+        ("~clip", "clip=null"),
+        ("--config-dir nowhere", "nowhere is not a folder"),
+    ],
+)
+def test_a_mistake_is_explained(typed, expected):
+    with pytest.raises(ConfigError) as caught:
+        load(typed.split())
+    assert expected in str(caught.value)
+
+
+def test_any_path_arrives_as_typed():
+    rng = random.Random(0)
+    for _ in range(15):
+        path = "d" + "".join(rng.choices("ab é漢,=~'\"\\/()[]{}:#*1.", k=10))
+        assert load([f"output_dir={path}"]).output_dir == path
+        assert load_sweep(from_python([], {"cache_dir": path})).points[0].config.cache_dir == path
+
+
+def test_text_stays_text():
+    config = load(
+        [
+            "data=table",
+            "data.table=~/a, b.csv",
+            "data.classes=[0,01,1.0,true]",
+            "data.features=Age (years), Diagnóstico",
+            "data.columns.label=2024",
+            "patience=None",
+        ]
+    )
+    assert config.data.table == str(Path.home() / "a, b.csv")
+    assert config.data.classes == ("0", "01", "1.0", "true")
+    assert config.data.features == ("Age (years)", "Diagnóstico")
+    assert config.data.columns.label == "2024"
+    assert config.patience is None
+
+
+def test_keywords_equal_overrides():
+    settings = {
+        "data": "table",
+        "data.table": Path("a b.csv"),
+        "data.classes": ["a,b", "c]"],
+        "augment": {"enabled": False},
+        "lr": 1e-5,
+        "clip": None,
+    }
+    typed = "data=table augment.enabled=false lr=0.00001 clip=null data.classes=['a,b','c]']"
+    config = load(from_python([], settings))
+    assert config == load([*typed.split(), "data.table=a b.csv"])
+    assert config.data.classes == ("a,b", "c]")
+
+
+def test_other_timm_networks_work_by_name():
+    by_hand = load(["backbone.name=resnet34", "backbone.networks=[resnet34]"])
+    assert load(["backbone=resnet34"]) == by_hand
+    points = load_sweep(["backbone=densenet121,resnet18"]).points
+    assert [point.config.backbone.networks for point in points] == [("densenet121",), ("resnet18",)]
+
+
+def test_the_grid_is_the_papers():
+    configs = [point.config for point in load_sweep(["experiment=grid"]).points]
+    assert [(c.backbone.name, c.agg["name"], c.clients, c.batch_size) for c in configs] == [
+        (backbone, agg, clients, batch)
+        for backbone in ("resnet50", "densenet169")
+        for agg in ("fedavg", "fedavgm", "fedprox")
+        for clients in (3, 5, 7)
+        for batch in (32, 64)
+    ]
+    assert {(c.partition.name, c.partition.equal_sizes) for c in configs} == {("dirichlet", True)}
+
+
+def test_the_command_line_narrows_the_grid():
+    fixed = ["+experiment=grid", "backbone=resnet18", "agg=fedprox", "batch_size=8"]
+    points = load_sweep([*fixed, "agg.mu=0.5"]).points
+    assert [point.name for point in points] == ["clients=3", "clients=5", "clients=7"]
+    assert load([*fixed, "agg.mu=0.5", "clients=5"]) == points[1].config
+
+
+def test_a_list_is_an_axis_unless_the_key_holds_one():
+    settings = {"seed": range(2), "data.classes": ["CN", "AD"], "data.features": [["age"], ["sex"]]}
+    configs = [point.config for point in load_sweep(from_python([], settings, sweep=True)).points]
+    assert [(c.seed, *c.data.features, *c.data.classes) for c in configs] == [
+        (seed, feature, "CN", "AD") for seed in (0, 1) for feature in ("age", "sex")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("clients=3,0", "In the job: clients=0"),
+        ("seed=range(1000000000)", "more than 10,000 jobs"),
+        ("seed=range(0)", "has no values"),
+        ("lr=interval(0,1)", "takes lists"),
+        ("experiment=null,grid", "only value of experiment"),
+    ],
+)
+def test_a_bad_sweep_is_refused(typed, expected):
+    with pytest.raises(ConfigError, match=expected):
+        load_sweep(typed.split())
+
+
+def test_a_missing_launcher_names_its_extra(monkeypatch):
+    options = Composer.options
+    monkeypatch.setattr(
+        Composer, "options", lambda self, group: [o for o in options(self, group) if o != "ray"]
+    )
+    with pytest.raises(ConfigError, match="`ray` extra"):
+        load_sweep(["hydra/launcher=ray"])
+
+
+@pytest.fixture
+def preset(tmp_path):
+    def write(text, name="mine"):
+        (tmp_path / "experiment").mkdir(exist_ok=True)
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(text)
+        return ["--config-dir", str(tmp_path), f"experiment={name}"]
+
+    return write
+
+
+GLOBAL = "# @package _global_\n"
+
+
+@pytest.mark.parametrize("name", ["mine", "grid"])
+def test_a_users_preset_is_read_even_under_a_bundled_name(preset, name):
+    text = "defaults:\n  - override /agg: fedprox\nclients: 9\ndata:\n  classes: [0, 1]"
+    config = load(preset(GLOBAL + text, name))
+    assert (config.clients, config.agg["name"], config.data.classes) == (9, "fedprox", ("0", "1"))
+
+
+def test_a_preset_may_choose_the_launcher_and_the_axes(preset):
+    text = (
+        "defaults:\n  - override /hydra/launcher: submitit_slurm\n"
+        "hydra:\n  launcher:\n    timeout_min: 5\n  sweeper:\n    params:\n      seed: 1,2"
+    )
+    sweep = load_sweep(preset(GLOBAL + text))
+    launcher = sweep.composed.hydra.launcher
+    assert (len(sweep.points), launcher.timeout_min, launcher.max_num_timeout) == (2, 5, 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("clients: 9", "@package _global_"),
+        (GLOBAL + "clints: 9", "Did you mean clients"),
+        (GLOBAL + "agg: fedprox", "override /agg: fedprox"),
+        (GLOBAL + "clients: [", "mine.yaml"),
+        (GLOBAL + "defaults:\n  - override /agg: fedprx", "agg/fedprx"),
+    ],
+)
+def test_a_mistake_in_a_preset_is_explained(preset, text, expected):
+    with pytest.raises(ConfigError, match=expected):
+        load(preset(text))
+
+
+HOST_APP = """
+import dataclasses, hydra
+from hydra.core.config_store import ConfigStore
+from fedad.config import load
+
+@dataclasses.dataclass
+class Own:
+    n: int = 1
+
+ConfigStore.instance().store(name="config", node=Own)
+
+@hydra.main(config_name="config", version_base="1.3")
+def main(own):
+    print("got", load([f"clients={own.n}"]).clients, hydra.compose("config").n)
+
+main()
+"""
+
+
+def test_inside_another_hydra_app(tmp_path):
+    (tmp_path / "app.py").write_text(HOST_APP)
+    command = [sys.executable, "-W", "error::UserWarning", "app.py", "-m", "n=4,5"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert [line for line in done.stdout.splitlines() if "got" in line] == ["got 4 1", "got 5 1"]

@@ -1,0 +1,105 @@
+import gc
+import re
+import weakref
+
+import pytest
+
+import fedad
+from fedad import pipeline
+from fedad.cli import main
+from fedad.errors import RunError
+
+TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The seeds that reach the pipeline. A seed put in `trained.failing` raises its error."""
+
+    class Seeds(list):
+        failing = None
+
+    seeds, run = Seeds(), pipeline.run
+    seeds.failing = {}
+
+    def spy(config):
+        seeds.append(config.seed)
+        if config.seed in seeds.failing:
+            raise seeds.failing[config.seed]
+        return run(config)
+
+    monkeypatch.setattr(pipeline, "run", spy)
+    return seeds
+
+
+def test_failures_are_listed_and_only_they_run_again(trained, capsys, tmp_path):
+    trained.failing = {0: RunError("the loss is nan"), 2: ZeroDivisionError("a bug")}
+    command = ["train", *TINY, "-m", "seed=0,1,2"]
+    assert main(command) == 1
+    message = capsys.readouterr().err
+    assert "2 of 3 jobs failed" in message
+    assert "seed=0: the loss is nan" in message
+    assert "seed=2: ZeroDivisionError: a bug" in message
+    logs = [log.read_text() for log in tmp_path.glob("runs/*/train.log")]
+    assert len(logs) == 3
+    assert all(logs)
+    assert sum("Traceback" in log for log in logs) == 1
+
+    trained.failing = {}
+    assert main(command) == 0
+    assert main(command) == 0
+    assert trained == [0, 1, 2, 0, 2]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+@pytest.mark.parametrize("axis", ["clients=2,0", "clients=2,500", "device=cpu,cuda:99"])
+def test_a_bad_last_job_stops_the_first(trained, capsys, tmp_path, axis):
+    assert main(["train", "-m", *TINY, axis]) == 2
+    assert f"In the job: {re.sub('=.*,', '=', axis)}" in capsys.readouterr().err
+    assert trained == []
+    assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_stops_the_sweep(trained):
+    trained.failing = {0: KeyboardInterrupt()}
+    assert main(["train", "-m", *TINY, "seed=0,1"]) == 130
+    assert trained == [0]
+
+
+def test_equal_jobs_run_once(trained):
+    runs = fedad.sweep(*TINY, seed=[4, 4, 5])
+    assert trained == [run.config["seed"] for run in runs] == [4, 5]
+
+
+def test_a_job_whose_data_changed_after_the_check_fails(monkeypatch, tmp_path):
+    monkeypatch.setattr(pipeline, "run", lambda config: fedad.Run(tmp_path / "another"))
+    with pytest.raises(RunError, match="differ from those that the sweep checked"):
+        fedad.sweep(*TINY)
+
+
+def test_a_failed_job_leaves_nothing_in_memory(monkeypatch):
+    class Model:
+        pass
+
+    models, alive = [], []
+
+    def run(config):
+        alive.append(sum(model() is not None for model in models))
+        model = Model()
+        model.cycle = model
+        models.append(weakref.ref(model))
+        raise MemoryError
+
+    monkeypatch.setattr(pipeline, "run", run)
+    gc.disable()
+    try:
+        with pytest.raises(RunError, match="3 of 3"):
+            fedad.sweep(*TINY, seed=range(3))
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]
