@@ -9,6 +9,7 @@ dropout: 0.5
 reads_table: false
 table:
   hidden: [50, 50]
+  batch_norm: false
   dropout: 0.0
   clip: 3.0 # standard deviations
 fusion: concat # concat: join two embeddings; sum: add two predictions

@@ -15,6 +15,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 class TableBranch(Section, frozen=True):
     hidden: tuple[Count, ...]
+    batch_norm: bool
     dropout: Share
     clip: Positive | None
 
@@ -100,8 +101,13 @@ class Config(Section, frozen=True):
 
     def check(self) -> None:
         """Refuse settings that are valid alone and make no sense together."""
+        self.preprocess.check(self.view)
         backbone, unsplit = self.backbone, self.split == "none"
         conflicts = {
+            "data=demo is synthetic and reads no files: name your source too, as in "
+            "'data=table data.table=FILE' or 'data=adni data.root=DIR'": (
+                self.data.name == "demo" and bool(self.data.root or self.data.table)
+            ),
             "backbone.networks is empty and backbone.reads_table is false: nothing to learn from": (
                 not backbone.networks and not backbone.reads_table
             ),

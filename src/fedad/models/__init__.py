@@ -1,0 +1,1 @@
+"""Backbones as named stages, the table branch, their fusion, and the cut."""

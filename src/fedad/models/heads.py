@@ -1,0 +1,89 @@
+"""The small layers: the table branch, and the classifier that fuses the branches."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedad.config.schema import Backbone, TableBranch
+from fedad.models.tensors import Tensors
+
+
+class Dropout(nn.Module):
+    """Dropout with a generator of its own, so that its draws don't depend on who runs it."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.generator: torch.Generator | None = None
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training or self.rate == 0:
+            return values
+        kept = torch.empty_like(values).bernoulli_(1 - self.rate, generator=self.generator)
+        return values * kept.div_(1 - self.rate)
+
+
+def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequential:
+    widths = (inputs, *settings.hidden)
+    branch = nn.Sequential()
+    for before, after in pairwise(widths):
+        branch.append(nn.Linear(before, after))
+        if settings.batch_norm:
+            branch.append(nn.BatchNorm1d(after))
+        branch.extend([nn.ReLU(), Dropout(settings.dropout)])
+    return branch.append(nn.Linear(widths[-1], outputs))
+
+
+class Head(nn.Module):
+    """From pooled image `features` and the table branch's `embedding` to class logits.
+
+    For a person without an image, the image branch contributes zeros.
+    """
+
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, backbone: Backbone, features: int, classes: int) -> None:
+        super().__init__()
+        joins = backbone.reads_table and backbone.fusion == "concat"
+        self.branch_width = backbone.embedding if joins else classes
+        self.branch_loss = backbone.branch_loss
+        self.image = None
+        if features:
+            self.register_buffer("center", torch.zeros(features))
+            self.register_buffer("scale", torch.ones(features))
+            self.image = nn.Sequential(
+                Dropout(backbone.dropout), nn.Linear(features, self.branch_width)
+            )
+        branches = 2 if features else 1
+        self.join = nn.Linear(branches * self.branch_width, classes) if joins else None
+
+    def forward(self, signals: Tensors) -> Tensor:
+        return self._fuse(self._branches(signals))
+
+    def loss(self, signals: Tensors, labels: Tensor) -> Tensor:
+        branches = self._branches(signals)
+        loss = functional.cross_entropy(self._fuse(branches), labels)
+        if self.branch_loss and len(branches) > 1:
+            # Each branch must also predict alone, or the quicker learner starves the other.
+            alone = sum(functional.cross_entropy(branch, labels) for branch in branches)
+            return loss + self.branch_loss * alone
+        return loss
+
+    def _branches(self, signals: Tensors) -> list[Tensor]:
+        table = [signals["embedding"]] if "embedding" in signals else []
+        if self.image is None:
+            return table
+        if "features" not in signals:
+            return [torch.zeros_like(table[0]), *table]
+        image = self.image((signals["features"] - self.center) / self.scale)
+        if "has_image" in signals:
+            image = image * signals["has_image"][:, None]
+        return [image, *table]
+
+    def _fuse(self, branches: list[Tensor]) -> Tensor:
+        if self.join is None:
+            return sum(branches[1:], branches[0])
+        return self.join(torch.cat(branches, dim=1).relu())

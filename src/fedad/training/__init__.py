@@ -1,0 +1,1 @@
+"""Batches, the client and server pair, aggregation and the round loop."""

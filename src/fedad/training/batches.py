@@ -1,0 +1,121 @@
+"""A data set's arrays, kept where batches are quickest to draw from."""
+
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedad.config import Config
+from fedad.data.cohort import oversample
+from fedad.models.tensors import Tensors
+from fedad.seeds import derive_seed, generator
+
+_HOST_RESIDENT_BYTES = 256 * 2**20
+_GPU_RESIDENT_SHARE = 0.4  # of the free memory; the rest is for activations
+_INFERENCE_VALUES = {"cpu": 2**20, "cuda": 2**23}  # per batch
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """What a model reads, with a row per scan. `pictures` is shaped (rows, slices, ...)."""
+
+    labels: np.ndarray
+    has_image: np.ndarray
+    pictures: np.ndarray | None = None
+    kind: str = "image"  # or "features", when the pictures have been through a frozen trunk
+    table: np.ndarray | None = None
+
+
+class Store:
+    """Serves batches of samples. A sample is one slice of one row.
+
+    The pictures live on the device if they fit. Otherwise they stay in their memory-mapped file.
+    """
+
+    def __init__(self, arrays: Arrays, device: torch.device) -> None:
+        self.arrays = arrays
+        self.device = device
+        self.columns = {"labels": torch.tensor(arrays.labels, device=device)}
+        if arrays.table is not None:
+            self.columns["table"] = torch.tensor(arrays.table, device=device)
+        if arrays.pictures is not None and not arrays.has_image.all():
+            self.columns["has_image"] = torch.tensor(arrays.has_image, device=device).float()
+        self.slices = 1 if arrays.pictures is None else arrays.pictures.shape[1]
+        self.resident = None
+        if arrays.pictures is not None and arrays.pictures.nbytes <= _room(device):
+            self.resident = torch.from_numpy(arrays.pictures).flatten(0, 1).to(device)
+
+    def training_batches(self, rows: np.ndarray, config: Config, seed: int) -> Iterator[Tensors]:
+        """All the batches of one client's round."""
+        if config.oversample:
+            rows = rows[oversample(self.arrays.labels[rows], derive_seed(seed, "oversample"))]
+        random = generator(seed, "batches")
+        samples = self._samples(rows, random)
+        if len(samples) == 1:  # BatchNorm needs two, and twins have the gradient of one
+            samples = samples.repeat(2, axis=0)
+        # A last batch of one joins the batch before it.
+        bounds = range(config.batch_size, len(samples) - 1, config.batch_size)
+        for _ in range(config.local_epochs):
+            yield from self._batches(rows, random.permutation(samples), list(bounds))
+
+    def inference_batches(self, rows: np.ndarray) -> Iterator[Tensors]:
+        """Every slice of `rows`, in order."""
+        samples = self._samples(rows, None)
+        pictures = self.arrays.pictures
+        values = 1 if pictures is None else pictures[0, 0].size
+        size = max(1, min(_INFERENCE_VALUES[self.device.type] // values, 4096))
+        return self._batches(rows, samples, list(range(size, len(samples), size)))
+
+    def _samples(self, rows: np.ndarray, random: np.random.Generator | None) -> np.ndarray:
+        """A (row, picture) pair per sample.
+
+        In training a row without an image borrows one from `rows`. The head ignores it, and
+        BatchNorm's statistics are not skewed by blank pictures.
+        """
+        shown, present = rows.copy(), self.arrays.has_image[rows]
+        if random is not None and present.any() and not present.all():
+            shown[~present] = random.choice(rows[present], np.count_nonzero(~present))
+        pictures = shown[:, None] * self.slices + np.arange(self.slices)
+        return np.stack([rows.repeat(self.slices), pictures.ravel()], axis=1)
+
+    def _batches(
+        self, rows: np.ndarray, samples: np.ndarray, bounds: list[int]
+    ) -> Iterator[Tensors]:
+        on_device = self._upload(torch.from_numpy(samples))
+        ordered = {name: column[on_device[:, 0]] for name, column in self.columns.items()}
+        pictured = self.arrays.pictures is not None and self.arrays.has_image[rows].any()
+        for start, stop in zip([0, *bounds], [*bounds, len(samples)], strict=True):
+            batch = {name: column[start:stop] for name, column in ordered.items()}
+            if pictured:
+                pictures = (
+                    self._read(samples[start:stop, 1])
+                    if self.resident is None
+                    else self.resident.index_select(0, on_device[start:stop, 1])
+                ).float()
+                kind = self.arrays.kind
+                batch[kind] = pictures.unsqueeze(1) if kind == "image" else pictures
+            yield batch
+
+    def _read(self, indices: np.ndarray) -> Tensor:
+        pictures = self.arrays.pictures
+        assert pictures is not None
+        chosen = np.asarray(pictures[np.divmod(indices, self.slices)])
+        if isinstance(pictures.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            # Hand the pages back to the file cache, or the process grows with the cohort.
+            pictures.base.madvise(mmap.MADV_DONTNEED)
+        return self._upload(torch.from_numpy(chosen))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """Only a copy from pinned memory lets the host run ahead of the GPU."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+
+def _room(device: torch.device) -> float:
+    if device.type == "cpu":
+        return _HOST_RESIDENT_BYTES
+    return torch.cuda.mem_get_info(device)[0] * _GPU_RESIDENT_SHARE
