@@ -14,7 +14,7 @@ _SIDE = 128
 _ACROSS, _DOWN = 12, 8
 _TITLE, _CAPTION = 28, 28  # pixels of height
 _MARGIN = 4
-_YELLOW = (255, 214, 10)
+_GREY = 40
 # The patient's side that is on a picture's left.
 _LEFT = {"axial": "R", "coronal": "R", "sagittal": "A"}
 
@@ -42,20 +42,20 @@ def _page(dataset: Dataset, config: Config, chosen: list[int], title: str) -> Im
     assert dataset.pixels
     across = _ACROSS // _panel_count(config)
     width, height = _SIDE * _panel_count(config) + _MARGIN, _SIDE + _CAPTION
-    page = Image.new("RGB", (across * width, _TITLE + -(-len(chosen) // across) * height), "#222")
+    page = Image.new("L", (across * width, _TITLE + -(-len(chosen) // across) * height), _GREY)
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(11)
-    draw.text((_MARGIN, _MARGIN), title, font=ImageFont.load_default(16))
+    draw.text((_MARGIN, _MARGIN), title, 255, ImageFont.load_default(16))
     for position, row in enumerate(dataset.manifest.rows.loc[chosen].itertuples()):
         left, top = position % across * width, _TITLE + position // across * height
         is_flat = row.image.lower().endswith((*PICTURES, *DICOMS))
         for i, (values, side) in enumerate(_panels(dataset.pixels.array[row.Index], config)):
             page.paste(_thumbnail(values), (left + i * _SIDE, top))
             if not is_flat and config.preprocess.slicer == "anatomical":
-                draw.text((left + i * _SIDE + 2, top + 2), side, _YELLOW, font)
+                draw.text((left + i * _SIDE + 2, top + 2), side, 255, font)
         # Drawn apart, so that a long name is cut at the tile's edge.
-        caption = Image.new("RGB", (width - _MARGIN, _CAPTION), "#222")
+        caption = Image.new("L", (width - _MARGIN, _CAPTION), _GREY)
         text = f"{row.subject[-20:]}\n#{row.Index + 2}  {row.label[:30]}  {row.site[:30]}"
-        ImageDraw.Draw(caption).text((1, 0), text, font=font, spacing=1)
+        ImageDraw.Draw(caption).text((1, 0), text, 255, font, spacing=1)
         page.paste(caption, (left, top + _SIDE))
     return page
 

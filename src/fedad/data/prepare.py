@@ -37,7 +37,7 @@ class Prepared:
     @property
     def sheets(self) -> list[Path]:
         """The contact sheet's pages."""
-        return sorted((self.path / _SHEETS).glob("page-*.jpg"))
+        return sorted((self.path / _SHEETS).glob("page-*.png"))
 
     def __repr__(self) -> str:
         return f"Prepared({str(self.path)!r})"
@@ -66,7 +66,7 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     guide = {"manifest.csv": "a row per scan", "left_out.csv": "everything left out, and why"}
     if dataset.pixels:
         for number, draw in enumerate(contact_sheet.pages(dataset, config), 1):
-            files[f"{_SHEETS}/page-{number:03}.jpg"] = partial(_write_page, draw)
+            files[f"{_SHEETS}/page-{number:03}.png"] = partial(_write_page, draw)
         guide[f"{_SHEETS}/"] = "every scan, to check by eye; # is its row in manifest.csv"
     if export:
         files.update(_exports(dataset, config))
@@ -130,7 +130,8 @@ def _manifest(dataset: Dataset) -> pd.DataFrame:
     """In the form that `data=table` reads."""
     manifest = dataset.manifest
     rows = dataset.cohort.rows.assign(image=[str(path or "") for path in manifest.paths])
-    return rows.join(manifest.features, rsuffix="_feature")
+    features = manifest.features.rename(columns={name: f"{name}_feature" for name in rows})
+    return rows.join(features)
 
 
 def _exports(dataset: Dataset, config: Config) -> Iterator[tuple[str, Writer]]:
@@ -166,7 +167,7 @@ def _inert(value: object) -> object:
 
 
 def _write_page(draw: Callable, path: Path) -> None:
-    draw().save(path, quality=88)
+    draw().save(path, compress_level=1)
 
 
 def _write_slice(values: np.ndarray, path: Path) -> None:

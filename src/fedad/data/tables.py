@@ -190,8 +190,9 @@ def _text(path: Path, keys: set[str]) -> tuple[str, list[list[str]]]:
         return _header(rows, keys)[:2]
 
     separator = max(_SEPARATORS, key=fit)
-    # Strict, or a quote that is never closed would swallow the rows after it.
-    text = re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', text)
+    # Strict, or a quote that is never closed would swallow the rows after it. A space after a
+    # closing quote is harmless, though.
+    text = re.sub(rf'("[^"]*")(?: +(?=[{separator}\n]|\Z))?', r"\1", text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     grid: list[list[str]] = []
     try:
@@ -203,18 +204,17 @@ def _text(path: Path, keys: set[str]) -> tuple[str, list[list[str]]]:
 
 def _sheet(path: Path, keys: set[str]) -> list[list[str]]:
     with CalamineWorkbook.from_path(path) as book:
-        grids = {
-            name: [
-                list(map(_as_text, row))
-                for row in book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            ]
-            for name in book.sheet_names
-        }
+        grids = {name: _grid(book, name) for name in book.sheet_names}
     fits = {name: _header(grid, keys)[0] for name, grid in grids.items()}
     best = [name for name in grids if fits[name] == max(fits.values())]
     if len(best) > 1 and fits[best[0]]:
         raise DataError(f"{path} has such a table on several sheets ({', '.join(best)}): keep one.")
     return grids[best[0]]
+
+
+def _grid(book: CalamineWorkbook, name: str) -> list[list[str]]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+    return [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
 
 
 def _as_text(value: object) -> str:

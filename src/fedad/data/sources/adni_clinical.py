@@ -83,6 +83,7 @@ class Clinical:
 
     def apoe4(self) -> dict[str, float]:
         def genotypes(table: Table) -> tuple[pd.Series, list[Problem]]:
+            table.require(["APGEN1", "APGEN2"] if "APGEN1" in table else ["GENOTYPE"])
             text = self._text(table, "GENOTYPE")
             pair = self._text(table, "APGEN1") + "/" + self._text(table, "APGEN2")
             text = text.mask((text == "") & pair.isin(list(_GENOTYPES)), pair)

@@ -31,7 +31,7 @@ def unify(names: pd.Series, preferred: Iterable[str] = ()) -> pd.Series:
 
 
 def spell(labels: pd.Series, chosen: Sequence[str]) -> pd.Series:
-    return unify(labels.map(cells.code), [*_SPELLINGS, *chosen])
+    return unify(labels.map(cells.code), [*chosen, *_SPELLINGS])
 
 
 def order(labels: Iterable[str]) -> tuple[str, ...]:

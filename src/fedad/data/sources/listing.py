@@ -105,7 +105,7 @@ def pattern(key: str, expression: str, flags: int = 0) -> re.Pattern[str]:
 
 
 def _chosen(data: Data) -> tuple[str, ...]:
-    chosen = tuple(cells.code(cells.tidy(name)) for name in data.class_names)
+    chosen = tuple(labels.spell(pd.Series(map(cells.tidy, data.class_names), dtype=str), ()))
     if data.classes is not None and len(set(map(cells.fold, chosen))) < max(2, len(chosen)):
         raise ConfigError("data.classes needs two labels or more, each listed once.")
     return chosen

@@ -1,0 +1,189 @@
+import pytest
+
+from fedad.errors import ConfigError, DataError
+
+A, B, C = "011_S_0001", "022_S_0002", "022_S_10003"
+MERGE = "PTID,RID,COLPROT,VISCODE,EXAMDATE,EXAMDATE_bl,DX,DX_bl,AGE,PTGENDER,APOE4,PTEDUCAT\n"
+HEADER = "Image Data ID,Subject,Group,Sex,Age,Visit,Modality,Description,Acq Date"
+
+
+class Download:
+    def __init__(self, write):
+        self.write, self.rows = write, []
+
+    def scan(self, subject, day, group="", description="MPRAGE", dicom=False, **cells):
+        number = 100 + len(self.rows)
+        folder = f"ADNI/{subject}/{description.replace('; ', '__')}/{day}_10_00_00.0"
+        if dicom:
+            image = f"{folder}/I{number}"
+            self.write(f"{image}/1.dcm")
+            self.write(f"{image}/2.dcm")
+        else:
+            image = f"{folder}/S9/ADNI_{subject}_MR_x_Br_20300101120000000_S9_I{number}.nii"
+            self.write(image)
+        cells = {"sex": "F", "age": 70, "visit": "", "modality": "MRI", **cells}
+        self.rows.append([f"I{number}", subject, group, *cells.values(), description, day])
+        self.save()
+        return image
+
+    def save(self):
+        self.write("my_collection_1_01_2030.csv", [HEADER.split(","), *self.rows])
+
+
+@pytest.fixture
+def adni(write):
+    download = Download(write)
+    download.scan(A, "2010-01-05", "MCI")
+    download.scan(B, "2010-02-01", "CN", dicom=True, sex="M", age=81)
+    return download
+
+
+def labels(manifest):
+    return manifest.rows["label"].tolist()
+
+
+def test_the_collection_table_alone_is_enough(adni, read, tmp_path):
+    manifest = read("adni", features=("age", "sex"))
+    assert manifest.rows[["subject", "site", "label"]].to_numpy().tolist() == [
+        [A, "011", "MCI"],
+        [B, "022", "CN"],
+    ]
+    assert [path.is_dir() for path in manifest.paths] == [False, True]
+    assert manifest.features.to_dict("list") == {"age": [70, 81], "sex": ["F", "M"]}
+    inner = read("adni", root=str(tmp_path / "ADNI"), with_features=False)
+    assert inner.paths == manifest.paths
+    with pytest.raises(DataError, match="apoe4 needs ADNIMERGE or APOERES"):
+        read("adni")
+
+
+def test_adnimerge_gives_the_nearest_diagnosis_and_the_age_at_the_scan(adni, read, write):
+    adni.scan(A, "2012-01-20", "MCI")
+    write(
+        "ADNIMERGE_30Aug2023.csv",
+        f"""{MERGE}{A},1,ADNI1,bl,2010-01-10,2010-01-10,MCI,LMCI,70.4,Female,2,16
+{A},1,ADNI2,m24,2012-01-18,2010-01-10,,LMCI,70.4,Female,2,16
+{A},1,ADNI2,m30,2012-07-01,2010-01-10,Dementia,LMCI,70.4,Female,2,16
+{B},2,ADNI2,bl,2010-02-01,2010-02-01,,CN,-4,Male,-1,-4
+099_S_0099,99,ADNI1,bl,never,never,?!,CN,old,Male,7,0
+""",
+    )
+    write("ADNIMERGE_DICT_30Aug2023.csv", "FLDNAME,TEXT\nDX,Diagnosis\n")
+    manifest = read("adni", features=("age", "apoe4", "PTEDUCAT"), site_by="phase")
+    assert labels(manifest) == ["MCI", "AD", "CN"]
+    assert manifest.features.astype(object).fillna("?").to_dict("list") == {
+        "age": [70.4, 72.4, 81],
+        "apoe4": [2, 2, "?"],
+        "PTEDUCAT": [16, 16, "?"],
+    }
+    assert manifest.rows["site"].tolist() == ["ADNI1", "ADNI1", "ADNI2"]
+    assert "2 by the nearest diagnosis; 1 by the group at enrolment" in manifest.notes[-1]
+    assert labels(read("adni", visits="baseline")) == ["MCI", "CN"]
+    assert labels(read("adni", classes=("CN", "AD"))) == ["AD", "CN"]
+    [(_, reason)] = read("adni", within_days=90).left_out
+    assert "the nearest is 163 days away" in reason
+    assert labels(read("adni", groups={"LMCI": "LMCI"})) == ["LMCI", "AD", "CN"]
+
+
+@pytest.mark.parametrize(
+    ("dxsum", "apoeres"),
+    [
+        (
+            f"PHASE,PTID,EXAMDATE,DIAGNOSIS\nADNI4,{C},2024-05-20,3\nADNI4,{C},-4,1\n",
+            f"PTID,GENOTYPE\n{C},3/4\n",
+        ),
+        (
+            "Phase;RID;EXAMDATE;DXCHANGE;DXCURREN\nADNI2;10003;20.05.2024;5;-4\n",
+            "RID,APGEN1,APGEN2\n10003,4,3\n",
+        ),
+    ],
+)
+def test_the_separate_clinical_tables_do_the_same(adni, read, write, dxsum, apoeres):
+    adni.scan(C, "2024-06-01", "Patient", sex="X", age=0)
+    write("tables/DXSUM_01Jan2030.csv", dxsum)
+    write("tables/APOERES_01Jan2030.csv", apoeres)
+    write("tables/PTDEMOG.csv", f"PTID,PTGENDER,PTDOB,PTDOBYY\n{C},-4,,\n{C},2,03/1950,1950\n")
+    manifest = read("adni")
+    assert labels(manifest) == ["MCI", "CN", "AD"]
+    assert manifest.features.iloc[2].tolist() == [74.2, "F", 1]
+
+
+def test_finer_groups_map_as_set(adni, read):
+    early = adni.scan(C, "2011-01-01", "EMCI")
+    adni.scan("033_S_0004", "2011-01-01", "smc")
+    assert labels(read("adni", with_features=False)) == ["MCI", "CN", "MCI", "CN"]
+    manifest = read("adni", with_features=False, groups={"EMCI": None, "SMC": "SMC"})
+    assert manifest.classes == ("CN", "SMC", "MCI")
+    assert manifest.left_out == ((early, "data.groups.EMCI is null"),)
+
+
+def test_a_visit_keeps_its_most_corrected_scan(adni, read):
+    corrected = "; GradWarp; B1 Correction; N3; Scaled"
+    adni.scan(C, "2011-01-01", "AD", "MPR; GradWarp", visit="sc")
+    best = adni.scan(C, "2011-01-01", "AD", f"MPR{corrected}", visit="sc")
+    adni.scan(C, "2011-01-01", "AD", f"MPR-R{corrected}", visit="sc")
+    adni.scan(C, "2011-01-01", "AD", f"MPR{corrected}_2", visit="sc")
+    adni.scan(C, "2011-01-20", "AD", visit="sc")
+    years_later = adni.scan(C, "2016-01-20", "AD", visit="sc")
+    manifest = read("adni", with_features=False)
+    assert manifest.rows["image"].tolist()[2:] == [best, years_later]
+    assert len(manifest.left_out_by_kind()["another scan of the same visit is used"]) == 4
+
+
+def test_all_that_is_not_used_is_listed_with_its_reason(adni, read, write):
+    expected = {
+        adni.scan(C, "2011-01-01", "Patient"): "no label: its group is 'PATIENT'",
+        adni.scan(A, "2011-02-01", "MCI", "AV45", modality="PET"): "not structural MRI: PET",
+        adni.scan(A, "2011-03-01", "MCI", "Axial FLAIR"): "does not match data.description",
+        adni.scan(A, "2011-03-01", "MCI", "MPR; N3; Mask"): "does not match data.description",
+        adni.scan(
+            "044_S_0044", "2011-04-01", "AD"
+        ): "conflicting diagnoses: CN in DXSUM.csv, row 2",
+        adni.scan("055_S_0055", "2011-05-01", "AD"): "no label: it is in no collection table",
+        "my_collection_1_01_2030.csv, row 9": "listed but not in the download: I7",
+        "template.nii": "does not name one ADNI subject",
+    }
+    adni.rows[-1][0] = "7"
+    adni.save()
+    write("template.nii")
+    write("DXSUM.csv", "RID,EXAMDATE,DIAGNOSIS\n44,2011-04-02,1\n44,2011-04-02,3\n")
+    manifest = read("adni", with_features=False)
+    assert len(manifest.rows) == 2
+    reasons = dict(manifest.left_out)
+    assert reasons.keys() == expected.keys()
+    for name, reason in expected.items():
+        assert reason in reasons[name]
+
+
+def test_conflicting_collection_rows_are_refused(adni, read):
+    adni.rows += [adni.rows[0], ["100", A, "AD", *adni.rows[0][3:]]]
+    adni.save()
+    with pytest.raises(DataError, match=rf"rows:\n  my.*csv, row 5: I100 is {A} AD, but .* row 2$"):
+        read("adni")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("APOERES.csv", f"PTID,GENOTYPE\n{A},04-Mar\n", "row 2: GENOTYPE is '04-MAR'"),
+        ("APOERES.csv", f"PTID,GENOTYPE\n{A},3/4\n{A},3/3\n", f"row 3: APOE4 of {A} conflicts"),
+        ("APOERES.csv", f"PTID,RESULT\n{A},3/4\n", "no column named:\n  'GENOTYPE'"),
+        ("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS\n{A},2010-01-01,8\n", "row 2: DIAGNOSIS is '8'"),
+        ("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS\n{A},1/2/2010,1\n", "row 2: .* unknown order"),
+    ],
+)
+def test_a_damaged_clinical_table_is_refused(adni, read, write, name, content, message):
+    write(name, content)
+    with pytest.raises(DataError, match=message):
+        read("adni")
+
+
+def test_missing_parts_are_explained(read, write):
+    with pytest.raises(ConfigError, match=r"add data\.root=DIR"):
+        read("adni", root=None)
+    with pytest.raises(DataError, match="is the download unpacked"):
+        read("adni")
+    write(f"ADNI/{A}/MPRAGE/2010-01-01_10_00_00.0/I1/a.nii")
+    with pytest.raises(DataError, match="Found no labels"):
+        read("adni")
+    with pytest.raises(ConfigError, match="DX_bl: it is the label"):
+        read("adni", features=("DX_bl",))

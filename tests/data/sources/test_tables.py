@@ -1,0 +1,161 @@
+import csv
+import io
+from datetime import date
+
+import numpy as np
+import openpyxl
+import pytest
+
+from fedad.data import tables
+from fedad.data.feature_columns import read_features
+from fedad.data.tables import read_table
+from fedad.errors import DataError
+
+CLEAN = "subject,label,age\n007,CN,71.5\n012,AD,80\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        (CLEAN, [2, 3]),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), [2, 3]),
+        (CLEAN.replace(",", "\t"), [2, 3]),
+        ("subject;label;age\n007;CN;71,5\n012;AD;80", [2, 3]),
+        ("sep=;\nsubject;label;age;;\n007;CN;71,5;;\n012;AD;80;;\n", [3, 4]),
+        ("Scans, by subject, 2024,,\n\n" + CLEAN, [4, 5]),
+        ("subject,label,age\n\n007,CN,71.5\n,,\n012,AD,80\n\n", [3, 5]),
+        (' Subject , "LABEL" ,Age\n 007 , "CN" ,71.5\u00a0\n012,AD\u200b,80\n', [2, 3]),
+        ("subject,label,age\n007,CN,71.5\nsubject,label,age\n012,AD,80\n", [2, 4]),
+        ('subject,label,age\n007,CN,"71,5"\n012,AD,8e1\n', [2, 3]),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(write, text, rows):
+    table = read_table(write("t.csv", text), ["subject", "label"])
+    assert table["subject"].to_dict() == dict(zip(rows, ["007", "012"], strict=True))
+    assert table["label"].tolist() == ["CN", "AD"]
+    ages, problems = table.numbers(table.values("age"))
+    assert (ages.tolist(), problems) == ([71.5, 80], [])
+
+
+def test_random_cells_survive_any_separator_title_and_gaps(write):
+    rng = np.random.default_rng(0)
+    pieces = list('ab1,;"|é') + ['" ,', '" ;']
+    for _ in range(60):
+        body = [[f"x{''.join(rng.choice(pieces, 4))}x" for _ in range(3)] for _ in range(4)]
+        above = [["A title, with; marks"], []][: rng.integers(3)]
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=str(rng.choice(list(",;\t"))), lineterminator="\n")
+        writer.writerows([*above, ["a", "b", "c"], *body, []])
+        table = read_table(write("t.csv", text.getvalue()), ["a", "b"])
+        assert table["c"].to_dict() == {len(above) + 2 + i: row[2] for i, row in enumerate(body)}
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_table(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("scans")
+    for row in ([], [None, "Study"], [None, "subject", "asf", "day"]):
+        sheet.append(row)
+    sheet.append([None, 7, 1.306, date(2020, 2, 1)])
+    sheet.append([None, "008", 2, None])
+    book.save(path := tmp_path / "t.xlsx")
+    table = read_table(path, ["subject"])
+    assert table["subject"].to_dict() == {4: "7", 5: "008"}
+    assert table.numbers(table["asf"])[0].tolist() == [1.306, 2]
+    assert table.dates(table["day"])[0][4].date() == date(2020, 2, 1)
+
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(DataError, match=r"several sheets \(scans, scans Copy\)"):
+        read_table(path, ["subject"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,x\n1,1.306\n", [1.306]),
+        ("a;x\n1;1,306\n", [1.306]),
+        ("a;x\n1;1.306\n", [1.306]),
+        ("a;x\n0,7;1.344\n", [1344]),
+        ('a,x\n0.7,"1,344"\n', [1344]),
+        ("a;x\n1;1.234,5\n1;2.000\n", [1234.5, 2000]),
+        ("a,x\n1,\u22122\n1,1 234\n", [-2, 1234]),
+    ],
+)
+def test_the_table_shows_which_mark_is_decimal(write, text, expected):
+    table = read_table(write("t.csv", text), ["a", "x"])
+    numbers, problems = table.numbers(table["x"])
+    assert (numbers.tolist(), problems) == (expected, [])
+
+
+def test_a_number_that_nothing_settles_is_a_problem(write):
+    table = read_table(write("t.csv", 'a,x\n1,"1,344"\n1,1e999\n'), ["x"])
+    [(_, doubt), (_, huge)] = table.numbers(table["x"])[1]
+    assert "may be 1.344 or 1344" in doubt
+    assert "not a number" in huge
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        ["2015-03-04", "2015-03-20 10:30:00"],
+        ["3/4/2015", "3/20/2015"],
+        ["04.03.2015", "20.03.2015"],
+        ["04-Mar-15", "March 20, 2015"],
+    ],
+)
+def test_dates_are_read_in_any_order_that_their_column_proves(write, days):
+    table = read_table(write("t.csv", [["day"], *zip(days)]), ["day"])
+    found, problems = table.dates(table["day"])
+    assert (found.dt.date.tolist(), problems) == ([date(2015, 3, 4), date(2015, 3, 20)], [])
+
+
+def test_dates_in_an_unknown_order_are_not_guessed(write):
+    table = read_table(write("t.csv", "day\n3/4/2015\n5/5/2015\nsoon\n"), ["day"])
+    problems = dict(table.dates(table["day"])[1])
+    assert set(problems) == {2, 4}
+    assert "unknown order" in problems[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", b"", "no rows"),
+        ("t.csv", b"a,b\n", "no rows"),
+        ("t.csv", "a,b\n1,Zürich\n".encode("cp1252"), "not UTF-8"),
+        ("t.csv", b"a,b\n1,2\n3,4,5\n", "row 3: has more cells"),
+        ("t.csv", b'a,b\n1,"2\n3,4\n', "row 2: check its quotes"),
+        ("t.csv", b"a,b,b\n1,2,3\n", "2 different columns named 'b'"),
+        ("t.csv", b"a,bb\n1,2\n", "Did you mean 'bb'"),
+        ("t.xlsx", b"a,b\n1,2\n", "not a readable workbook"),
+    ],
+)
+def test_a_broken_table_is_refused_with_the_cause(tmp_path, name, content, message):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        read_table(path, ["a", "b"])["b"]
+
+
+def test_an_oversized_table_is_refused_unread(write, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    with pytest.raises(DataError, match="larger than the limit"):
+        read_table(write("t.csv", CLEAN), ["subject"])
+
+
+def test_features_are_numbers_or_categories(write):
+    path = write("t.csv", "age,sex,apoe4\n70,f,1.0\nn/a,F ,1\n-4.0,NA,2\n")
+    names = ["age", "sex", "apoe4"]
+    features, problems = read_features(read_table(path, names), names, ["APOE4"], [-4])
+    assert problems == []
+    assert features.astype(object).fillna("?").to_dict("list") == {
+        "age": [70, "?", "?"],
+        "sex": ["F", "F", "?"],
+        "apoe4": ["1", "1", "2"],
+    }
+
+
+def test_a_trained_models_types_are_not_inferred_again(write):
+    table = read_table(write("t.csv", "age\nold\n"), ["age"])
+    assert read_features(table, ["age"], infer=False)[1] == [
+        (2, "age is 'old', which is not a number")
+    ]
