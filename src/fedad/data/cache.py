@@ -1,7 +1,8 @@
 """Arrays on disk that are computed once, whichever process asks first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,13 @@ def cache_root(config: Config) -> Path:
 
 
 @contextmanager
-def writing(config: Config) -> Iterator[None]:
-    """Explain a cache that is full or read-only."""
+def writing(config: Config, key: str) -> Iterator[None]:
+    """Keep out other processes that write `key`, and explain a cache that is full or read-only."""
     try:
-        yield
+        locks = cache_root(config) / "locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / digest(key)[:32]):
+            yield
     except OSError as error:
         raise RunError(
             f"Cannot write to the cache {cache_root(config)}: {error.strerror or error}. "
@@ -45,21 +49,42 @@ def cached_array(
 
     If there is none yet, `fill` writes it into an array of zeros while other processes wait.
     """
-    shape = tuple(map(int, shape))
-    path = cache_root(config) / "arrays" / f"{digest(key, shape, np.dtype(dtype).str)[:32]}.npy"
+
+    def write(path: Path) -> None:
+        # Writing to a sparse file through a memory map kills the process when the disk fills up.
+        # Writing the zeros first turns that into an OSError.
+        _write(path, shape, dtype, repeat(np.zeros(shape[1:], dtype), shape[0]))
+        array = np.load(path, mmap_mode="r+")
+        fill(array)
+        array.flush()
+
+    return _cached(config, key, shape, dtype, write)
+
+
+def cached_rows(
+    config: Config, key: str, shape: tuple[int, ...], dtype: DTypeLike, rows: Iterable[np.ndarray]
+) -> np.ndarray:
+    """`cached_array` for rows that come in order, which holds only one of them in memory."""
+    return _cached(config, key, shape, dtype, lambda path: _write(path, shape, dtype, rows))
+
+
+def _cached(
+    config: Config,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    write: Callable[[Path], None],
+) -> np.ndarray:
+    name = digest(key, list(map(int, shape)), np.dtype(dtype).str)[:32]
+    path = cache_root(config) / "arrays" / f"{name}.npy"
     if (stored := _open(path)) is not None:
         return stored
-    with writing(config):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if _open(path) is None:
-                for abandoned in path.parent.glob(f".partial-*-{path.name}"):
-                    abandoned.unlink()
-                with atomic(path) as scratch:
-                    array = _allocate(scratch, shape, dtype)
-                    fill(array)
-                    array.flush()
-                    del array
+    with writing(config, name):
+        if _open(path) is None:
+            for abandoned in path.parent.glob(f".partial-*-{path.name}"):
+                abandoned.unlink()
+            with atomic(path) as scratch:
+                write(scratch)
     return np.load(path, mmap_mode="c")
 
 
@@ -70,13 +95,11 @@ def _open(path: Path) -> np.ndarray | None:
         return None
 
 
-def _allocate(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
-    # Writing to a sparse file through a memory map kills the process when the disk fills up.
-    # Writing the zeros first turns that into an OSError.
-    zeros = np.broadcast_to(np.zeros((), dtype), shape)
+def _write(
+    path: Path, shape: tuple[int, ...], dtype: DTypeLike, rows: Iterable[np.ndarray]
+) -> None:
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(map(int, shape))}
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(zeros))
-        block = memoryview(bytes(2**22))
-        for start in range(0, zeros.nbytes, len(block)):
-            file.write(block[: zeros.nbytes - start])
-    return np.load(path, mmap_mode="r+")
+        np.lib.format.write_array_header_1_0(file, header)
+        for _, row in zip(range(shape[0]), rows, strict=True):
+            file.write(np.asarray(row, dtype).reshape(shape[1:]).tobytes())

@@ -11,7 +11,8 @@ import numpy as np
 
 from fedad.config import Config
 from fedad.console import progress
-from fedad.data.cache import cached_array, writing
+from fedad.data.cache import cached_rows, writing
+from fedad.data.imaging.record import POOR_REGISTRATION
 from fedad.data.imaging.store import Entry, Store
 from fedad.data.pixels import Pixels, row_shape
 from fedad.errors import DataError
@@ -29,14 +30,10 @@ def load_pixels(images: Sequence[Path | None], config: Config) -> Pixels:
     entries = _gather(task, images, store.known_entry, store.make_entry, config)
     rows = [entries[image] if image else None for image in images]
     key = digest(row_shape(config), [row and row.key for row in rows])
-
-    def fill(array: np.ndarray) -> None:
-        for index, row in enumerate(rows):
-            if row:
-                array[index] = store.pixels(row)
-
+    blank = np.zeros(row_shape(config), np.float16)
+    stored = (store.pixels(row) if row else blank for row in rows)
     return Pixels(
-        array=cached_array(config, key, (len(rows), *row_shape(config)), np.float16, fill),
+        array=cached_rows(config, key, (len(rows), *blank.shape), np.float16, stored),
         fingerprints=tuple(row.fingerprint if row else "" for row in rows),
         key=key,
         notes=_notes(entries),
@@ -59,25 +56,36 @@ def _gather(
 ) -> dict[Path, _Result]:
     """A result for each image, or one error that lists every image that has none."""
     known = {image: look_up(image) for image in dict.fromkeys(images) if image}
-    missing = [image for image, result in known.items() if result is None]
     problems = []
-    if missing:
-        # Threads, because the decoders release the GIL and a sweep's workers cannot have children.
-        pool = ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
-        try:
-            with writing(config), progress(task, len(known), len(known) - len(missing)) as advance:
-                for image, job in [(image, pool.submit(make, image)) for image in missing]:
-                    try:
-                        known[image] = job.result()
-                    except DataError as error:
-                        problems.append(f"{image}: {error}")
-                        _forget_frames(error)
-                    advance()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    if None in known.values():
+        # The jobs of a sweep start together: one works, and the others then find its results.
+        with writing(config, digest([str(image) for image in known])):
+            known = {image: result or look_up(image) for image, result in known.items()}
+            problems = _make_missing(task, known, make)
     if problems:
         raise DataError.listing(f"{len(problems)} of {len(known)} images cannot be used", problems)
     return {image: result for image, result in known.items() if result is not None}
+
+
+def _make_missing(
+    task: str, known: dict[Path, _Result | None], make: Callable[[Path], _Result]
+) -> list[str]:
+    missing = [image for image, result in known.items() if result is None]
+    problems = []
+    # Threads, because the decoders release the GIL and a sweep's workers cannot have children.
+    pool = ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
+    try:
+        with progress(task, len(known), len(known) - len(missing)) as advance:
+            for image, job in [(image, pool.submit(make, image)) for image in missing]:
+                try:
+                    known[image] = job.result()
+                except DataError as error:
+                    problems.append(f"{image}: {error}")
+                    _forget_frames(error)
+                advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return problems
 
 
 def _forget_frames(error: BaseException) -> None:
@@ -97,7 +105,8 @@ def _notes(entries: dict[Path, Entry]) -> tuple[str, ...]:
             remarked[note].append(f"{image.parent.name}/{image.name}")
     lines = []
     for note, names in remarked.items():
-        shown = ", ".join(names[:_NAMES_IN_A_NOTE])
-        rest = len(names) - _NAMES_IN_A_NOTE
-        lines.append(f"{note}: {shown}" + (f" and {rest} more" if rest > 0 else ""))
+        # Each poor registration needs a look, so none of those names is left out.
+        shown = names if note.startswith(POOR_REGISTRATION) else names[:_NAMES_IN_A_NOTE]
+        rest = len(names) - len(shown)
+        lines.append(f"{note}: {', '.join(shown)}" + (f" and {rest} more" if rest else ""))
     return tuple(lines)

@@ -5,12 +5,18 @@ import numpy as np
 from fedad.config import Config
 from fedad.data.imaging import slicing
 from fedad.data.imaging.intensity import rescale
+from fedad.data.imaging.record import Record
 from fedad.data.imaging.scan import PLANES, Scan, to_ras
 from fedad.errors import DataError
 
 
-def convert(scan: Scan, config: Config) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A row of `Pixels.array`, and any remarks on how it was made."""
+def convert(
+    scan: Scan, config: Config, registration: Record | None = None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A row of `Pixels.array`, and any remarks on how it was made.
+
+    `registration` is what `register` found for this scan before, if anything.
+    """
     notes: tuple[str, ...] = ()
     if scan.affine is None:
         row = _picture(scan, config)
@@ -19,7 +25,7 @@ def convert(scan: Scan, config: Config) -> tuple[np.ndarray, tuple[str, ...]]:
 
         row = med2image_slices(scan.values, scan.affine, config)
     else:
-        row, notes = _volume(*to_ras(scan.values, scan.affine), config)
+        row, notes = _volume(*to_ras(scan.values, scan.affine), config, registration)
     row = row.astype(np.float16)
     if not all(part.any() for part in row):
         raise DataError(
@@ -44,7 +50,7 @@ def _picture(scan: Scan, config: Config) -> np.ndarray:
 
 
 def _volume(
-    values: np.ndarray, affine: np.ndarray, config: Config
+    values: np.ndarray, affine: np.ndarray, config: Config, registration: Record | None
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     # These import scipy and SimpleITK, which pictures do without.
     from fedad.data.imaging.head import brain_centre
@@ -52,10 +58,11 @@ def _volume(
     settings = config.preprocess
     notes: tuple[str, ...] = ()
     if settings.register:
-        from fedad.data.imaging.registration import register
+        from fedad.data.imaging.registration import register, to_template
 
-        values, affine, notes = register(values, affine, 2.0 if config.view == "volume" else 1.0)
-        centre = slicing.MNI_CENTRE
+        found = registration or register(values, affine)
+        values, affine = to_template(values, affine, found, 2.0 if config.view == "volume" else 1.0)
+        centre, notes = slicing.MNI_CENTRE, found.notes
     elif settings.centre == "brain":
         centre = brain_centre(values, affine)
     else:

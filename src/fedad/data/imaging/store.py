@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file
 
 from fedad.config import Config
 from fedad.data.cache import cache_root
 from fedad.data.imaging.files import files_of
+from fedad.data.imaging.record import Record, stored_notes
 from fedad.files import atomic
 from fedad.seeds import digest
 
@@ -73,14 +73,25 @@ class Store:
         scan, source = self._read(image)
         if entry := self._stored(source):
             return entry
-        row, notes = convert(scan, self._config)
-        key, metadata = self._key(source), {"notes": msgspec.json.encode(notes).decode()}
-        with atomic(self._file(key)) as scratch:
-            scratch.write_bytes(safetensors.numpy.save({"row": row.copy("C")}, metadata))
+        row, notes = convert(scan, self._config, self._registration(scan, source))
+        Record({"row": row}, notes).save(self._file(key := self._key(source)))
         return Entry(key, source.fingerprint, source.notes + notes)
 
     def pixels(self, entry: Entry) -> np.ndarray:
-        return safetensors.numpy.load_file(self._file(entry.key))["row"]
+        return load_file(self._file(entry.key))["row"]
+
+    def _registration(self, scan: "Scan", source: Source) -> Record | None:
+        """Kept apart from the pixels, because it is slow and serves every view and size."""
+        if not self._config.preprocess.register or scan.affine is None:
+            return None
+        from fedad.data.imaging.registration import register
+
+        file = self._file(digest(_VERSION, "registration", source.content)[:32])
+        if (notes := stored_notes(file)) is not None:
+            return Record(load_file(file), notes)
+        found = register(scan.values, scan.affine)
+        found.save(file)
+        return found
 
     def _read(self, image: Path) -> tuple["Scan", Source]:
         from fedad.data.imaging.read import fingerprint, read
@@ -111,12 +122,8 @@ class Store:
 
     def _stored(self, source: Source) -> Entry | None:
         key = self._key(source)
-        try:
-            with safe_open(self._file(key), "numpy") as file:
-                notes = msgspec.json.decode(file.metadata()["notes"], type=tuple[str, ...])
-        except (OSError, SafetensorError):
-            return None
-        return Entry(key, source.fingerprint, source.notes + notes)
+        notes = stored_notes(self._file(key))
+        return None if notes is None else Entry(key, source.fingerprint, source.notes + notes)
 
     def _key(self, source: Source) -> str:
         return digest(self._recipe, source.content)[:32]
