@@ -9,7 +9,7 @@ UNDEFINED = "undefined"
 
 
 def number(value: float | None, form: str = ".3f") -> str:
-    return UNDEFINED if value is None or math.isnan(value) else format(value, f"z{form}")
+    return UNDEFINED if value is None or math.isnan(value) else format(value, form)
 
 
 def estimate(value: float | None, interval: Sequence[float] | None, form: str = ".3f") -> str:
@@ -22,8 +22,8 @@ def count(amount: int, noun: str, plural: str = "") -> str:
     return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
 
 
-def series(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+def series(items: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def natural(text: str) -> list[str | float]:

@@ -1,0 +1,91 @@
+"""Which settings an experiment varied, and what to call them."""
+
+from collections.abc import Hashable, Sequence
+
+from fedad.results.report.trial import Settings
+from fedad.results.wording import natural
+
+# The design's main axes, in the order of a table's columns. One that varies is always shown.
+TITLES = {
+    "backbone.name": "Backbone",
+    "setting": "Setting",
+    "agg.name": "Aggregator",
+    "partition.name": "Partition",
+    "clients": "Clients",
+    "batch_size": "Batch size",
+    "evaluation": "Evaluation",
+}
+ABSENT = "\N{EN DASH}"
+_PHRASES = {"clients": "{} clients", "batch_size": "batch {}"}
+_NAMES = {
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "densenet169": "DenseNet-169",
+    "hybrid": "Hybrid",
+    "mlp": "MLP",
+    "multi_input": "Multi-input",
+    "fedavg": "FedAvg",
+    "fedavgm": "FedAvgM",
+    "fedprox": "FedProx",
+    "fednova": "FedNova",
+    "fedyogi": "FedYogi",
+    "fedadam": "FedAdam",
+    "fedbn": "FedBN",
+    "scaffold": "SCAFFOLD",
+    "iid": "IID",
+    "dirichlet": "Dirichlet",
+}
+# Listed first, and so what the other levels are compared with.
+_USUAL = ("resnet18", "resnet50", "fedavg", "federated", "iid")
+
+
+def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]:
+    """The factors, and each other varying setting with the factor whose value decides it."""
+    keys = dict.fromkeys([*TITLES, *(key for settings in configurations for key in settings)])
+    columns = {key: [settings.get(key, ABSENT) for settings in configurations] for key in keys}
+    factors: list[str] = []
+    followers: dict[str, str] = {}
+    for key, values in columns.items():
+        if len(set(values)) < 2:
+            continue
+        leaders = [factor for factor in factors if _decides(columns[factor], values)]
+        if leaders and key not in TITLES:
+            # agg.mu belongs to agg.name, even where another factor happens to decide it too.
+            own = f"{key.partition('.')[0]}.name"
+            followers[key] = own if own in leaders else leaders[0]
+        else:
+            factors.append(key)
+    return factors, followers
+
+
+def title(key: str) -> str:
+    return TITLES.get(key, key)
+
+
+def noun(key: str) -> str:
+    """The setting's name within a sentence."""
+    if key == "clients":
+        return "the number of clients"
+    return f"the {TITLES[key].lower()}" if key in TITLES else key
+
+
+def shown(key: str, value: Hashable) -> str | float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    return _NAMES.get(value, value) if key.endswith(".name") else value
+
+
+def phrase(key: str, value: Hashable) -> str:
+    """A value in words that stand without a column title."""
+    text = shown(key, value)
+    return _PHRASES.get(key, "{}").format(text) if key in TITLES else f"{key}={text}"
+
+
+def order(value: Hashable) -> tuple:
+    return value not in _USUAL, natural(str(value))
+
+
+def _decides(leader: list[Hashable], values: list[Hashable]) -> bool:
+    return len(set(zip(leader, values, strict=True))) == len(set(leader))

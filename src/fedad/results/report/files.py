@@ -1,0 +1,95 @@
+"""Writing a report: the page, and each table and figure as files of its own."""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedad.files import atomic
+from fedad.results.report.figure import Figure
+from fedad.results.report.sections import Chapter
+from fedad.results.report.table import Table, latex, markdown
+
+PAGE = "report.html"
+_WRITTEN = ".written.json"
+_PREAMBLE = r"""\documentclass{article}
+\usepackage[margin=2cm]{geometry}
+\usepackage[T1]{fontenc}
+\usepackage{lmodern,booktabs,graphicx}"""
+
+
+def write(output: Path, title: str, chapters: Sequence[Chapter], omitted: Table) -> None:
+    files = dict(_files(title, chapters, omitted))
+    for name, content in files.items():
+        with atomic(output / name) as scratch:
+            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+    # A table of an earlier report must not pass for a current one. The user's own files stay.
+    record = output / _WRITTEN
+    stale = set(json.loads(record.read_bytes())) - files.keys() if record.exists() else set()
+    for path in [*output.glob("*"), *output.glob("*/*")]:
+        if path.relative_to(output).as_posix() in stale:
+            path.unlink()
+    with atomic(record) as scratch:
+        scratch.write_text(json.dumps(list(files)), encoding="utf-8")
+
+
+def _files(
+    title: str, chapters: Sequence[Chapter], omitted: Table
+) -> Iterator[tuple[str, str | bytes]]:
+    body = []
+    for chapter in chapters:
+        prefix = chapter.prefix
+        yield f"{prefix}methods.md", markdown(chapter.methods) + "\n"
+        yield f"{prefix}methods.tex", latex(chapter.methods) + "\n"
+        body.append(rf"\section*{{{latex(chapter.study.name)}}}\input{{{prefix}methods}}")
+        for item in (item for section in chapter.sections for item in section.items):
+            if isinstance(item, Table):
+                yield from _table(item, prefix)
+                # A long table is many floats, and LaTeX holds only so many at a time.
+                flush = r"\clearpage" if len(item.rows) > 20 else ""
+                body.append(rf"\input{{tables/{prefix}{item.name}}}{flush}")
+            elif isinstance(item, Figure):
+                yield f"figures/{prefix}{item.name}.png", item.png
+                yield f"figures/{prefix}{item.name}.pdf", item.pdf
+                body.append(
+                    rf"\begin{{figure}}[!htbp]\centering"
+                    rf"\includegraphics[scale=0.95]{{figures/{prefix}{item.name}}}"
+                    rf"\caption{{{latex(item.caption)}}}\end{{figure}}"
+                )
+        body.append(r"\clearpage")
+    if omitted.rows:
+        yield from _table(omitted, "")
+    page = _page(title, chapters, omitted)
+    # pdfLaTeX stops at a letter that it has no font for. Show such a letter's code instead.
+    codes = sorted(code for code in map(ord, set(page)) if code > 0xFF)
+    letters = [
+        rf"\ifdefined\DeclareUnicodeCharacter\ifcsname u8:\detokenize{{{chr(code)}}}\endcsname\else"
+        rf"\DeclareUnicodeCharacter{{{code:04X}}}{{(U+{code:04X})}}\fi\fi"
+        for code in codes
+    ]
+    document = [_PREAMBLE, *letters, r"\begin{document}", *body, r"\end{document}", ""]
+    yield "report.tex", "\n".join(document)
+    yield PAGE, page
+
+
+def _table(table: Table, prefix: str) -> Iterator[tuple[str, str]]:
+    stem = f"tables/{prefix}{table.name}"
+    yield f"{stem}.csv", table.csv()
+    yield f"{stem}.md", table.markdown()
+    yield f"{stem}.tex", table.latex(prefix)
+
+
+def _page(title: str, chapters: Sequence[Chapter], omitted: Table) -> str:
+    templates = Environment(
+        loader=PackageLoader("fedad.results.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    templates.tests["figure"] = lambda item: isinstance(item, Figure)
+    page = templates.get_template("page.html")
+    return page.render(title=title, chapters=chapters, omitted=omitted, zip=zip)
