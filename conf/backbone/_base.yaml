@@ -8,6 +8,7 @@ standardize: false # scale frozen features by their training mean and deviation
 dropout: 0.5
 reads_table: false
 table:
+  pieces: 1 # linear pieces per value, so that each part of its range gets weights of its own
   hidden: [50, 50]
   batch_norm: false
   dropout: 0.0

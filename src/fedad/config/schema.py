@@ -14,6 +14,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class TableBranch(Section, frozen=True):
+    pieces: Annotated[int, Meta(ge=1, le=100)]
     hidden: tuple[Count, ...]
     batch_norm: bool
     dropout: Share

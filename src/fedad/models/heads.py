@@ -9,6 +9,8 @@ from torch.nn import functional
 from fedad.config.schema import Backbone, TableBranch
 from fedad.models.tensors import Tensors
 
+_REACH = 3.0  # standard deviations, either way, over which the pieces are spread
+
 
 class Dropout(nn.Module):
     """Dropout with a generator of its own, so that its draws don't depend on who runs it."""
@@ -25,9 +27,32 @@ class Dropout(nn.Module):
         return values * kept.div_(1 - self.rate)
 
 
+class Pieces(nn.Module):
+    """A piecewise-linear encoding: how much of the way from 0 to a value lies in each interval.
+
+    The intervals are fixed in standard deviations, since quantiles would need the clients' rows.
+    The outer two are open, so no value is cut off.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.width = 2 * _REACH / count
+        edges = torch.linspace(-_REACH, _REACH, count + 1)
+        edges[0], edges[-1] = -torch.inf, torch.inf
+        self.register_buffer("low", edges[:-1], persistent=False)
+        self.register_buffer("high", edges[1:], persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        start = self.low.clamp_min(0).minimum(self.high)
+        return (values[..., None].clamp(self.low, self.high) - start).flatten(1) / self.width
+
+
 def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequential:
-    widths = (inputs, *settings.hidden)
-    branch = nn.Sequential()
+    widths = (inputs * settings.pieces, *settings.hidden)
+    branch = nn.Sequential(Pieces(settings.pieces)) if settings.pieces > 1 else nn.Sequential()
     for before, after in pairwise(widths):
         branch.append(nn.Linear(before, after))
         if settings.batch_norm:
