@@ -24,8 +24,8 @@ MONTH_FIRST = ("%Y %m %d", "%m %d %Y", "%m %d %y", "%Y%m%d", *_WORDED_DATES)
 
 def tidy(text: str) -> str:
     """`text` without stray spaces, visible or not."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text))
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFKC", re.sub("[\0\u200b\ufeff]", "", text))
     return " ".join(text.split())
 
 
@@ -62,6 +62,8 @@ def code(text: str) -> str:
     """One spelling for a number that is used as a name: `1.0` is `1`, and `0,50` is `0.5`."""
     if re.fullmatch(r"-?\d+[.,]\d+", text):
         return text.replace(",", ".").rstrip("0").rstrip(".")
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]\d\d?", text):
+        return f"{float(text):.15g}"
     return text
 
 

@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -34,17 +34,15 @@ class Table:
     separator: str | None = None
 
     def __contains__(self, name: str) -> bool:
-        return column_key(name) in map(column_key, self.header)
+        return column_key(name) in self._positions
 
     def __getitem__(self, name: str) -> pd.Series:
-        self.require([name])
-        at = [i for i, title in enumerate(self.header) if column_key(title) == column_key(name)]
-        if len(at) > 1:
-            at = [i for i in at if self.header[i] == name] or at
-        found = {tuple(cells.tidy(row[i]) for row in self.rows.values()) for i in at}
-        if len(found) > 1:
-            raise DataError(f"{self.path} has {len(at)} different columns named '{name}'.")
-        return pd.Series(found.pop(), index=list(self.rows), dtype=str, name=name)
+        return self._column(name, cells.tidy)
+
+    def paths(self, name: str) -> pd.Series:
+        """A column of file names, whose inner spaces and accents must stay as they are."""
+        column = self._column(name, lambda text: text.strip().replace("\\", "/"))
+        return column.mask(self.values(name) == "", "")
 
     def first(self, *names: str) -> str | None:
         """The first of `names` that is a column."""
@@ -61,8 +59,12 @@ class Table:
     def values(self, name: str, missing: Collection[object] = ()) -> pd.Series:
         """A column, with every spelling of a missing value made empty."""
         blank = cells.MISSING | {cells.fold(cells.code(str(value))) for value in missing}
-        column = self[name]
-        return column.mask(column.isin(_where_blank(column, blank)), "")
+
+        def clean(text: str) -> str:
+            text = cells.tidy(text)
+            return "" if cells.code(text).casefold() in blank else text
+
+        return self._column(name, cache(clean))
 
     def numbers(self, column: pd.Series) -> tuple[pd.Series, list[Problem]]:
         """The floats in a column from `values`, and the cells that hold something else."""
@@ -108,6 +110,22 @@ class Table:
         """Raise one error for all `problems`, if there are any."""
         if lines := [f"row {row}: {problem}" for row, problem in sorted(problems)]:
             raise DataError.listing(f"{self.path} cannot be used", lines)
+
+    def _column(self, name: str, clean: Callable[[str], str]) -> pd.Series:
+        self.require([name])
+        at = self._positions[column_key(name)]
+        at = [i for i in at if self.header[i] == name] or at
+        found = {tuple(clean(row[i]) for row in self.rows.values()) for i in at}
+        if len(found) > 1:
+            raise DataError(f"{self.path} has {len(at)} different columns named '{name}'.")
+        return pd.Series(found.pop(), index=list(self.rows), dtype=str, name=name)
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, title in enumerate(self.header):
+            positions.setdefault(column_key(title), []).append(position)
+        return positions
 
     def _decimal_mark(self, column: pd.Series) -> str | None:
         """How to read cells such as `1,234` and `1.234`; None when nothing tells."""
@@ -219,10 +237,6 @@ def _grid(book: CalamineWorkbook, name: str) -> list[list[str]]:
 
 def _as_text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _where_blank(column: pd.Series, blank: Collection[str]) -> list[str]:
-    return [text for text in set(column) if cells.code(text).casefold() in blank]
 
 
 def _problems(column: pd.Series, wrong: dict[str, str]) -> list[Problem]:

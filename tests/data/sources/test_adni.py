@@ -93,7 +93,7 @@ def test_adnimerge_gives_the_nearest_diagnosis_and_the_age_at_the_scan(adni, rea
         ),
         (
             "Phase;RID;EXAMDATE;DXCHANGE;DXCURREN\nADNI2;10003;20.05.2024;5;-4\n",
-            "RID,APGEN1,APGEN2\n10003,4,3\n",
+            "RID,APGEN1,APGEN2\n10003.0,4.0,3E+00\n",
         ),
     ],
 )
@@ -166,6 +166,7 @@ def test_conflicting_collection_rows_are_refused(adni, read):
     [
         ("APOERES.csv", f"PTID,GENOTYPE\n{A},04-Mar\n", "row 2: GENOTYPE is '04-MAR'"),
         ("APOERES.csv", f"PTID,GENOTYPE\n{A},3/4\n{A},3/3\n", f"row 3: APOE4 of {A} conflicts"),
+        ("APOERES.csv", "RID,GENOTYPE\none,3/4\n", "row 2: RID is 'ONE'"),
         ("APOERES.csv", f"PTID,RESULT\n{A},3/4\n", "no column named:\n  'GENOTYPE'"),
         ("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS\n{A},2010-01-01,8\n", "row 2: DIAGNOSIS is '8'"),
         ("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS\n{A},1/2/2010,1\n", "row 2: .* unknown order"),

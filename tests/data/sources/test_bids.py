@@ -57,6 +57,7 @@ def test_a_session_has_its_own_diagnosis_or_the_nearest(clinica, read):
     assert manifest.rows["label"].tolist() == ["MCI", "AD", "AD", "CN"]
     assert manifest.rows["site"].tolist() == ["11", "11", "11", "22"]
     assert manifest.features["age"].tolist() == [70.1, 72.1, 73, 81]
+    assert manifest.notes[0].endswith("nearest session: sub-A_ses-M036_T1w.nii.gz")
     first = read("bids", visits="baseline", groups={"LMCI": "LMCI"})
     assert first.rows["label"].tolist() == ["LMCI", "CN"]
 

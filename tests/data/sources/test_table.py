@@ -45,7 +45,7 @@ def test_every_bad_row_is_listed_at_once_by_its_number(study):
 
 
 def test_case_and_spaces_make_no_new_class_or_person(study):
-    manifest = study({(2, "label"): " cn", (3, "label"): "Ad ", (4, "subject"): "P0"})
+    manifest = study({(2, "label"): " \uff43\uff4e", (3, "label"): "Ad ", (4, "subject"): "P0"})
     assert manifest.classes == ("CN", "AD")
     assert manifest.rows["label"].tolist() == ["CN", "AD"] * 10
     assert manifest.rows["subject"].nunique() == 19
@@ -84,7 +84,7 @@ def test_classes_select_and_order(study):
 def test_a_typo_is_not_taken_for_a_class_that_was_not_chosen(study):
     with pytest.raises(DataError, match="row 2: the label 'DA'"):
         study({(2, "label"): "DA"}, classes=("CN", "AD"))
-    with pytest.raises(DataError, match="lists MCI, which no row has. The labels are CN, AD"):
+    with pytest.raises(DataError, match=r"lists MCI, which no row has\. The labels are CN, AD"):
         study(classes=("CN", "MCI"))
 
 
@@ -135,9 +135,9 @@ def test_sites_are_read_if_present_and_then_needed_for_all(study):
         study(columns={"site": "hospital"})
 
 
-def test_windows_paths_are_understood(study, write):
-    write("a/b.png")
-    assert study({(2, "image"): "a\\b.png"}).rows["image"][0] == "a/b.png"
+def test_file_names_keep_their_spaces_and_accents_and_may_come_from_windows(study, write):
+    write(name := "a/e\u0301  b.png")
+    assert study({(2, "image"): " " + name.replace("/", "\\")}).rows["image"][0] == name
 
 
 def test_the_covid_cohort_is_read_as_its_authors_left_it(real_data):

@@ -39,7 +39,7 @@ def test_a_table_reads_the_same_however_it_was_saved(write, text, rows):
 
 def test_random_cells_survive_any_separator_title_and_gaps(write):
     rng = np.random.default_rng(0)
-    pieces = list('ab1,;"|é') + ['" ,', '" ;']
+    pieces = [*'ab1,;"|é', '" ,', '" ;']
     for _ in range(60):
         body = [[f"x{''.join(rng.choice(pieces, 4))}x" for _ in range(3)] for _ in range(4)]
         above = [["A title, with; marks"], []][: rng.integers(3)]

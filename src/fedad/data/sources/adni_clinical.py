@@ -77,7 +77,7 @@ class Clinical:
         codes = {**SEXES, "1": "M", "2": "F"}
 
         def read(table: Table) -> tuple[pd.Series, list[Problem]]:
-            return self._text(table, "PTGENDER").map(codes), []
+            return _decode(self._text(table, "PTGENDER"), codes, "1, 2, Male or Female")
 
         return self._facts("PTDEMOG", "sex", read) | self._facts("ADNIMERGE", "sex", read)
 
@@ -163,7 +163,10 @@ class Clinical:
         if table.first("PTID", "RID") is None:
             raise DataError(f"{table.path} has neither a PTID nor a RID column.")
         roster = {subject.rpartition("_")[2].lstrip("0"): subject for subject in self._subjects}
-        named = zip(table.rows, self._text(table, "PTID"), self._text(table, "RID"), strict=True)
+        rids = self._text(table, "RID")
+        wrong = rids[~rids.str.fullmatch(r"\d*")]
+        table.refuse((row, f"RID is '{rid}', not a whole number") for row, rid in wrong.items())
+        named = zip(table.rows, self._text(table, "PTID"), rids, strict=True)
         people = {row: ptid or roster.get(rid.lstrip("0"), "") for row, ptid, rid in named}
         return {row: subject for row, subject in people.items() if subject in self._subjects}
 
@@ -172,7 +175,7 @@ class Clinical:
         if name not in table:
             return pd.Series("", index=list(table.rows), dtype=str, name=name)
         column = table.values(name, self._missing)
-        return column.map({text: text.upper() for text in set(column)})
+        return column.map({text: cells.code(text).upper() for text in set(column)})
 
 
 def age(birth: float, day: date) -> float:
@@ -190,7 +193,7 @@ def _birth(text: str) -> float | None:
 def _decode(
     column: pd.Series, codes: Mapping[str, object], expected: str
 ) -> tuple[pd.Series, list[Problem]]:
-    decoded = column.map({text: codes.get(cells.code(text)) for text in set(column)})
+    decoded = column.map({text: codes.get(text) for text in set(column)})
     wrong = column[decoded.isna() & (column != "")]
     return decoded, [
         (row, f"{column.name} is '{text}', not {expected}") for row, text in wrong.items()

@@ -10,6 +10,7 @@ import pandas as pd
 from fedad.config.data import Data
 from fedad.data import cells
 from fedad.data.feature_columns import read_features
+from fedad.data.people import some
 from fedad.data.sources import labels, tree
 from fedad.data.sources.adni_clinical import SEXES
 from fedad.data.sources.listing import Listing
@@ -45,7 +46,7 @@ def read(data: Data) -> Listing:
         table.require([data.columns.site])
 
     left_out: list[tuple[str, str]] = []
-    records, sources = [], []
+    records, sources, undiagnosed = [], [], set()
     for folder in sorted(filter(Path.is_dir, root.glob("sub-*"))):
         person = people.pop(_key(folder.name, "sub-"), _NO_ROW)
         sessions: dict[str, Row] = {}
@@ -55,6 +56,9 @@ def read(data: Data) -> Listing:
             columns.update(own.header)
         for session, image in _scans(root, folder, data, left_out):
             label, reason = _label(person, sessions, session, data)
+            diagnosed = [name for name, row in sessions.items() if _stated(row, data)]
+            if diagnosed and session not in diagnosed:
+                undiagnosed.add(image)
             site = person.get(data.columns.site) if data.columns.site else ""
             records.append((image, folder.name, site, label, reason))
             sources.append((sessions.get(session, _NO_ROW), person, session))
@@ -72,6 +76,11 @@ def read(data: Data) -> Listing:
     features, problems = _features(everything, sources, data)
     listing = Listing(root, rows, features, problems=problems, left_out=left_out)
     listing.leave_out(rows["reason"])
+    if borrowed := [image for image in listing.rows["image"] if image in undiagnosed]:
+        listing.notes.append(
+            "Scans whose session has no diagnosis, labelled by the person's nearest session: "
+            + some(Path(image).name for image in borrowed)
+        )
     return listing
 
 
@@ -90,7 +99,9 @@ def _rows(table: Table, id_column: str, prefix: str, names: Sequence[str]) -> di
     for position, (number, name) in enumerate(table[id_column].items()):
         values = {key: column[position] for key, column in columns.items()}
         first = rows.setdefault(_key(name, prefix), Row(values, f"{table.path.name}, row {number}"))
-        if first.values != values:
+        if not name:
+            problems.append((number, f"has no {id_column}"))
+        elif first.values != values:
             problems.append((number, f"{name} conflicts with {first.where}"))
     table.refuse(problems)
     return rows
@@ -131,13 +142,13 @@ def _time(session: str) -> float | None:
     return int(number[0]) if (number := re.search(r"\d+", session)) else None
 
 
+def _stated(row: Row, data: Data) -> str:
+    return next(filter(None, map(row.get, _label_names(data))), "")
+
+
 def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -> tuple[str, str]:
     """The session's diagnosis, else the nearest session's, else the person's; or why none."""
-
-    def stated(row: Row) -> str:
-        return next(filter(None, map(row.get, _label_names(data))), "")
-
-    known = {name: label for name, row in sessions.items() if (label := stated(row))}
+    known = {name: label for name, row in sessions.items() if (label := _stated(row, data))}
     times = {name: time for name in known if (time := _time(name)) is not None}
     now = _time(session)
     if session in known:
@@ -147,11 +158,11 @@ def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -
     elif len(set(known.values())) > 1:
         return "", "no label: its session has none, and the person's other sessions disagree"
     else:
-        label = next(iter(known.values()), stated(person))
+        label = next(iter(known.values()), _stated(person, data))
     if not label:
         unlisted = person is _NO_ROW
         return "", f"no label: {'not in the participants table' if unlisted else person.where}"
-    return labels.regroup(label, stated(person).upper(), data.groups)
+    return labels.regroup(label, _stated(person, data).upper(), data.groups)
 
 
 def _features(
@@ -183,6 +194,8 @@ def _value(name: str, own: Row, person: Row, session: str) -> tuple[str, str]:
     elif column_key(name) == "age":
         # Clinica names a session by the months since baseline.
         months = re.fullmatch(r"m(\d+)|()", session)
-        if months and (baseline := cells.readings(person.get("age_bl"))):
+        if not (baseline := cells.readings(person.get("age_bl"))):
+            text = person.get("age_bl")  # empty, or to be refused
+        elif months:
             text = f"{min(baseline.values()) + int(months[1] or 0) / 12:.1f}"
     return text, row.where

@@ -55,10 +55,11 @@ def slips(people: Mapping[str, int], chosen: Sequence[str]) -> dict[str, str]:
         near = [
             other
             for other in order(people)
-            if people[other] >= (3 if few else 10) * count and _resembles(label, other)
+            if people[other] >= (3 if count < _FEW_PEOPLE else 10) * count
+            and _resembles(label, other)
         ]
         said = f"the label '{label}' belongs to only {count} {'person' if count == 1 else 'people'}"
-        if near and (not chosen or near[0] in chosen):
+        if near and (not chosen or (near[0] in chosen and count < _FEW_PEOPLE)):
             found[label] = f"{said}. Did you mean '{near[0]}'? If not, list it in data.classes"
         elif few and not chosen:
             found[label] = f"{said}. Mend it, or choose the labels to keep with data.classes"

@@ -54,7 +54,7 @@ def finish(listing: Listing, data: Data) -> Manifest:
     written = listing.rows["subject"]
     rows = listing.rows = listing.rows.assign(
         subject=labels.unify(written),
-        site=labels.unify(listing.rows["site"]),
+        site=labels.unify(listing.rows["site"].map(cells.code)),
         label=labels.spell(listing.rows["label"], chosen),
     )
     if respelled := sorted(set(written) - set(rows["subject"])):

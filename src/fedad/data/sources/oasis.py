@@ -40,7 +40,8 @@ def read(data: Data) -> Listing:
     odd = ratings[ratings.notna() & ~ratings.isin(list(_LABELS))]
     wrong += [(row, f"CDR is {rating:g}, not 0, 0.5, 1, 2 or 3") for row, rating in odd.items()]
     facts = pd.DataFrame({"scan": scans, "rating": ratings, "age": ages}).drop_duplicates()
-    torn = facts["scan"][facts["scan"].duplicated(keep=False)]
+    torn = facts["scan"][facts["scan"].duplicated(keep=False) & (facts["scan"] != "")]
+    wrong += [(row, "has no ID") for row in scans.index[scans == ""]]
     wrong += [(row, f"{scan} has conflicting rows") for row, scan in torn.items()]
     features, unreadable = _features(table, data)
     table.refuse(problems + wrong + unreadable)

@@ -35,10 +35,9 @@ def read_rows(path: Path, root: Path, data: Data) -> Listing:
         raise DataError(f"{error}\nName the right one with {' '.join(keys)}.") from None
 
     rows = pd.DataFrame({"image": "", "site": ""}, index=list(table.rows))
+    readers = {"image": table.paths, "site": table.__getitem__}  # NA can be a site's initials
     for role, name in named.items():
-        # NA can be a site's initials.
-        rows[role] = table[name] if role == "site" else table.values(name)
-    rows["image"] = rows["image"].str.replace("\\", "/", regex=False)
+        rows[role] = readers.get(role, table.values)(name)
     _refuse_copies(table, rows, data)
     features, problems = read_features(table, data.features, data.categorical, data.missing)
     return Listing(root, rows, features, table=path, problems=problems)
