@@ -3,7 +3,7 @@ networks: [] # timm ResNets or DenseNets; the features of several are joined
 weights: imagenet # imagenet, none or a .safetensors file
 freeze: auto # the last frozen stage; auto is the stem of a pretrained network, else none
 pool: [stage4] # the stages whose averaged features reach the classifier
-both_polarities: false # average the features of each image and its negative
+both_polarities: false # features that are the same for an image and its negative
 standardize: false # scale frozen features by their training mean and deviation
 dropout: 0.5
 reads_table: false

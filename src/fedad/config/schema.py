@@ -117,7 +117,9 @@ class Config(Section, frozen=True):
             f"backbone={backbone.name} has no image stages to cut: use split=none": (
                 not backbone.networks and not unsplit
             ),
-            "backbone.pool must include stage4": "stage4" not in backbone.pool,
+            "backbone.pool must include stage4 unless backbone.freeze=stage4": (
+                "stage4" not in backbone.pool and backbone.frozen != STAGES
+            ),
             "backbone.standardize needs features that never change: set backbone.freeze=stage4 "
             "or backbone.standardize=false": (
                 bool(backbone.networks) and backbone.standardize and backbone.frozen != STAGES

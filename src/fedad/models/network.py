@@ -40,7 +40,7 @@ class Network(nn.Module):
             }
             self.images = nn.ModuleDict(self.trunks)
             width = sum(t.widths[stage] for t in self.trunks.values() for stage in backbone.pool)
-            self.head = Head(backbone, width, classes)
+            self.head = Head(backbone, width * (2 if backbone.both_polarities else 1), classes)
             self.table = (
                 table_branch(backbone.table, table_width, self.head.branch_width)
                 if backbone.reads_table
@@ -108,18 +108,18 @@ class Network(nn.Module):
     def pool(self, signals: Tensors) -> Tensors:
         """Replace what `advance` left after the last stage with one `features` vector per image."""
         signals = dict(signals)
+        last = {name: signals.pop(name) for name in self.trunks if name in signals}
         means = [
-            _spatial_mean(signals.pop(name))
-            if stage == "stage4"
-            else signals.pop(f"{name}.{stage}")
-            for name in self.trunks
-            if name in signals
+            _spatial_mean(maps) if stage == "stage4" else signals.pop(f"{name}.{stage}")
+            for name, maps in last.items()
             for stage in self.backbone.pool
         ]
         if means:
             features = torch.cat(means, dim=1)
             if self.backbone.both_polarities:
-                features = features.unflatten(0, (2, -1)).mean(dim=0)
+                # Neither the mean nor the distance depends on which of the two was stored.
+                given, negative = features.chunk(2)
+                features = torch.cat([(given + negative) / 2, (given - negative).abs()], dim=1)
             signals["features"] = features
         return signals
 
