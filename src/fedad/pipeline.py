@@ -32,7 +32,7 @@ def check(config: Config) -> None:
 
 def locate(config: Config) -> Path:
     """The run's folder, which is the same on any machine."""
-    _check_model(config)
+    check_model(config)
     return _Experiment(config, datasets.load(config)).folder
 
 
@@ -42,7 +42,7 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     An audit brings its own `dataset`, and its name marks the run as no result.
     """
     started = time.perf_counter()
-    _check_model(config)
+    check_model(config)
     experiment = _Experiment(config, dataset or datasets.load(config), audit)
     earlier = Run(experiment.folder)
     if earlier.status == "finished":
@@ -51,7 +51,7 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
         hardware = Hardware.choose(config)
         hardware.tune()
         facts = experiment.facts(hardware, earlier)
-        say(_announcement(config, facts, len(experiment.dataset.cohort.clients)))
+        say(announcement(config, facts, len(experiment.dataset.cohort.clients)))
         with record(experiment.folder, config, experiment.dataset.cohort.rows, facts) as recorder:
             experiment.carry_out(hardware, recorder, started)
             shutil.rmtree(experiment.folder / "checkpoints")
@@ -60,7 +60,7 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     return finished
 
 
-def _check_model(config: Config) -> None:
+def check_model(config: Config) -> None:
     aggregators.choose(config)
     for name in config.backbone.networks:
         trunks.check_name(name)
@@ -169,7 +169,7 @@ def _loops(setting: str, dataset: Dataset) -> dict[str | None, dict[str, Share]]
     return {client: {client: share} for client, share in shares.items()}
 
 
-def _announcement(config: Config, facts: dict[str, Any], clients: int) -> str:
+def announcement(config: Config, facts: dict[str, Any], clients: int) -> str:
     data = facts["data"]
     kind = "synthetic " * facts["synthetic"]
     how = config.agg["name"] if config.setting == "federated" else config.setting

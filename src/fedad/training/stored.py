@@ -52,13 +52,16 @@ def load(folder: Path, config: Config, client: str | None = None) -> Trained:
         own, details = tensors.read(_find(folder, client))
         weights |= own
     encoder = msgspec.convert(details["table"], TableEncoder | None)
-    # The stored weights replace all the starting ones, which therefore need not be at hand.
-    frozen = config.backbone.frozen[-1] if config.backbone.frozen else "none"
-    backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=frozen)
-    blank = msgspec.structs.replace(config, backbone=backbone)
-    network = Network(blank, len(details["classes"]), encoder.width if encoder else 0)
+    network = Network(blank(config), len(details["classes"]), encoder.width if encoder else 0)
     network.load_state_dict(weights)
     return Trained(network.eval(), tuple(details["classes"]), encoder)
+
+
+def blank(config: Config) -> Config:
+    """For a network that is about to be filled, so its starting weights need not be at hand."""
+    frozen = config.backbone.frozen[-1] if config.backbone.frozen else "none"
+    backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=frozen)
+    return msgspec.structs.replace(config, backbone=backbone)
 
 
 def _find(folder: Path, client: str | None) -> Path:
