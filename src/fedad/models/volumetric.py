@@ -46,7 +46,7 @@ def _inflated(layer: Any) -> nn.Module | None:
 def _works_in_3d(layer: nn.Module) -> bool:
     kind = type(layer)
     return (
-        kind in (nn.Sequential, nn.Identity, nn.ReLU)
+        kind in (nn.Sequential, nn.Identity, nn.ReLU, nn.Dropout)
         or kind.__module__.startswith("timm.models")
         or kind.__name__ == "SelectAdaptivePool2d"  # switched off: the network pools by itself
     )

@@ -1,0 +1,203 @@
+import gc
+import math
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fedad.config import load
+from fedad.errors import RunError
+from fedad.training import aggregators, batches
+from fedad.training.rates import learning_rates
+from fedad.training.rounds import Loop
+
+METHODS = ["fedavg", "fedavgm", "fedprox", "fednova", "fedyogi", "fedadam", "scaffold", "fedbn"]
+
+
+@pytest.mark.parametrize(
+    "backbone", ["resnet18", "resnet50", "densenet169", "hybrid", "multi_input", "mlp"]
+)
+def test_every_aggregator_trains_every_backbone_split_and_unsplit(make_loop, backbone):
+    for split in ("none",) if backbone == "mlp" else ("none", "stage2"):
+        for name in METHODS:
+            loop = make_loop(
+                *(f"backbone={backbone}", f"split={split}", f"agg={name}", "oversample=false"),
+                *("fraction=0.5", "lr=1e-4"),
+                rows=2,
+            )
+            start = loop.start()
+            state = loop.advance(start)
+            for side in (loop.model.client, loop.model.server):
+                for key in list(side.state)[:1]:
+                    assert not torch.equal(state.weights[key], start.weights[key]), (name, key)
+            assert {k: t.dtype for k, t in state.weights.items()} == {
+                k: t.dtype for k, t in start.weights.items()
+            }
+
+
+@pytest.mark.parametrize("method", [("agg=fedprox", "agg.mu=0"), ("agg=fedavgm", "agg.beta=0")])
+def test_neutral_settings_equal_fedavg(train, device, method):
+    common = (device, "batch_size=4")
+    expected = train(*common, rows=6).weights
+    assert_close(train(*common, *method, rows=6).weights, expected, rtol=0, atol=0)
+
+
+def test_fedavgm_keeps_variances_positive(make_loop):
+    loop = make_loop("agg=fedavgm", "agg.server_lr=10", "batch_size=2", rows=4)
+    state = loop.start()
+    for _ in range(8):
+        state = loop.advance(state)
+        assert all(t.min() > 0 for k, t in state.weights.items() if k.endswith("running_var"))
+    assert all(math.isfinite(row["val_loss"]) for row in state.history)
+
+
+def test_statistics_reach_the_global_model_and_frozen_stages_never_change(make_loop):
+    loop = make_loop("backbone.freeze=stem", rows=4)
+    before = {k: t.clone() for k, t in loop.model.network.state_dict().items()}
+    state = loop.advance(loop.start())
+    after, stem = loop.model.network.state_dict(), "images.resnet18.network."
+    for name in ("conv1.weight", "bn1.weight", "bn1.running_mean"):
+        assert torch.equal(after[stem + name], before[stem + name])
+    for name in ("layer1.0.bn1.running_mean", "layer4.0.bn1.running_var"):
+        assert not torch.equal(state.weights[stem + name], before[stem + name])
+
+
+def test_fedbn_clients_start_from_their_own_norms(make_loop):
+    loop = make_loop("agg=fedbn", rows=4)
+    first, name = loop.advance(loop.start()), "images.resnet18.network.layer3.0.bn2.weight"
+    tasks, train = [], loop.federation.train
+    loop.federation.train = lambda given: train(tasks.append(t) or t for t in given)
+    loop.advance(first)
+    assert all(torch.equal(t.weights[name], first.kept[t.client][name]) for t in tasks)
+    assert not torch.equal(tasks[0].weights[name], tasks[1].weights[name])
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_lone_sample_trains(train, device, rows):
+    state = train(device, "batch_size=4", "oversample=false", "rounds=1", rows=rows)
+    assert math.isfinite(state.history[0]["train_loss"])
+
+
+def test_the_same_seed_gives_the_same_model_whatever_ran_before(train, device):
+    first = train(device, "batch_size=2", rows=6)
+    torch.manual_seed(123)
+    assert_close(train(device, "batch_size=2", rows=6).weights, first.weights, rtol=0, atol=0)
+    assert train(device, "seed=1", rows=6).history[0]["val_loss"] != first.history[0]["val_loss"]
+
+
+def test_memory_mapped_pictures_train_the_same_model(train, device, monkeypatch):
+    resident = train(device, "preprocess.slices=2", rows=4)
+    monkeypatch.setattr(batches, "_room", lambda device: 0)
+    mapped = train(device, "preprocess.slices=2", rows=4)
+    assert_close(mapped.weights, resident.weights, rtol=0, atol=0)
+
+
+def test_live_tensors_do_not_grow_with_rounds_or_clients(make_loop):
+    def alive():
+        gc.collect()
+        return sum(type(o) is torch.Tensor for o in gc.get_objects())
+
+    counts = []
+    for clients in (2, 12):
+        loop = make_loop("backbone=mlp", f"clients={clients}", "agg=fedavgm")
+        state = loop.start()
+        for number in range(6):
+            state = loop.advance(state)
+            counts += [alive()] if number in (1, 5) else []
+    assert len(set(counts)) == 1
+
+
+def test_a_fraction_of_the_clients_trains_each_round(make_loop):
+    loop = make_loop("backbone=mlp", "clients=5", "fraction=0.4")
+    chosen, train = {}, loop.federation.train
+
+    def spy(tasks):
+        tasks = list(tasks)
+        chosen[tasks[0].round] = frozenset(task.client for task in tasks)
+        return train(tasks)
+
+    loop.federation.train = spy
+    state = loop.start()
+    for _ in range(6):
+        state = loop.advance(state)
+    assert {len(clients) for clients in chosen.values()} == {2}
+    assert len(set(chosen.values())) > 1
+
+
+def test_patience_counts_rounds_since_the_best(make_loop):
+    loop = make_loop("backbone=mlp", "rounds=20", "patience=2")
+    losses = iter([0.9, 1.0, 0.5, 0.5, 0.7, 0.1])
+    loop.federation.validate = lambda weights, personal: {"loss": next(losses)}
+    state = loop.start()
+    while not loop.finished(state):
+        state = loop.advance(state)
+    assert (state.round, state.best_round) == (5, 3)
+
+
+def test_a_diverged_loss_fails_clearly(train):
+    with pytest.raises(RunError, match=r"diverged.*round \d"):
+        train("backbone=mlp", "optimizer=sgd", "lr=1e9", "clip=null", "local_epochs=9", "rounds=5")
+
+
+@pytest.mark.parametrize("u_shaped", [False, True])
+def test_fp16_overflow_skips_the_step_on_both_sides(make_loop, device, u_shaped):
+    settings = (device, "precision=fp16", f"u_shaped={u_shaped}", "clients=1", "oversample=false")
+    loop = make_loop(*settings, rows=2)
+    start = replace(loop.start(), loss_scale=2.0**24)
+    state = loop.advance(start)
+    assert state.loss_scale == 2.0**23
+    assert all(torch.equal(state.weights[k], start.weights[k]) for k in loop.model.parameters)
+
+
+def test_fp16_with_a_scaled_loss_takes_the_step_of_fp32(make_loop, device):
+    def step(precision):
+        loop = make_loop(
+            *(device, f"precision={precision}", "optimizer=sgd", "lr=0.01", "clip=null"),
+            *("clients=1", "oversample=false", "image_size=64"),
+            rows=4,
+        )
+        start = loop.start()
+        weights = loop.advance(start).weights
+        sides = (loop.model.client.parameters, loop.model.server.parameters)
+        return [torch.cat([(weights[k] - start.weights[k]).flatten() for k in s]) for s in sides]
+
+    for half, full in zip(step("fp16"), step("fp32"), strict=True):
+        assert (half - full).norm() < 0.15 * full.norm()
+
+
+def test_batches_are_balanced_and_come_from_the_clients_own_rows():
+    labels = np.array([0] * 9 + [1] * 2 + [2] * 5)
+    arrays = batches.Arrays(labels, np.zeros(16, bool), table=np.arange(16.0)[:, None])
+    store = batches.Store(arrays, torch.device("cpu"))
+    drawn = list(store.training_batches(np.arange(11), load(["batch_size=4"]), seed=0))
+    assert torch.cat([b["labels"] for b in drawn]).bincount().tolist() == [9, 9]
+    assert set(torch.cat([b["table"] for b in drawn]).flatten().tolist()) == set(range(11))
+
+
+def test_the_one_cycle_schedule_is_pytorchs():
+    config = load(["schedule=onecycle", "rounds=10", "lr=1", "table_lr=2"])
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=2000)
+    for step in range(2000):
+        if step % 200 == 100:
+            rates = learning_rates(config, ["head.w", "table.w"], step // 200 + 1)
+            assert rates["head.w"] == pytest.approx(schedule.get_last_lr()[0], abs=3e-3)
+            assert rates["table.w"] == 2 * rates["head.w"]
+        optimizer.step()
+        schedule.step()
+
+
+def test_a_new_method_needs_only_a_subclass(make_loop):
+    class Stubborn(aggregators.Aggregator, frozen=True):
+        def step(self, now, mean, kept):
+            return {name: now.weights[name] for name in mean}, {}
+
+    base = make_loop("backbone=mlp")
+    method = aggregators.choose(msgspec.structs.replace(base.config, agg={"name": "stubborn"}))
+    loop = Loop(base.config, method, base.model, base.federation)
+    start = loop.start()
+    assert isinstance(method, Stubborn)
+    assert_close(loop.advance(start).weights, start.weights)
