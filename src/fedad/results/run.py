@@ -1,6 +1,7 @@
 """Reading a run's folder."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ import pandas as pd
 from fedad.errors import DataError
 
 FORMAT = 1
+# A job that died before its first write has no result.json, and is known by its name alone.
+_RUN_NAME = re.compile(r".+-s\d+(-f\d)?-[0-9a-f]{10}")
 
 
 class Run:
@@ -32,9 +35,8 @@ class Run:
             real = Path(parent).resolve()
             if real in seen:
                 children.clear()
-            elif "result.json" in files or {"config.yaml", "history.csv"} <= set(files):
+            elif "result.json" in files or (files and _RUN_NAME.fullmatch(real.name)):
                 found.append(cls(parent))
-                children.clear()
             seen.add(real)
             children[:] = sorted(name for name in children if not name.startswith("."))
         return found
@@ -56,7 +58,8 @@ class Run:
     @property
     def status(self) -> str:
         """finished, running (which a killed run also says), interrupted, failed or missing."""
-        return self.result["status"] if (self.path / "result.json").exists() else "missing"
+        stored = (self.path / "result.json").exists()
+        return str(self.result.get("status")) if stored else "missing"
 
     @cached_property
     def cohort(self) -> pd.DataFrame | None:

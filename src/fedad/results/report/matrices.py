@@ -36,7 +36,7 @@ def confusion(study: Study) -> Figure:
     return sheet.finish("confusion", caption + study.pooling)
 
 
-def cross_site(study: Study, groups: Sequence[Group]) -> Figure | None:
+def cross_site(study: Study, groups: Sequence[Group], name: str = "cross-site") -> Figure | None:
     if not groups:
         return None
     sheet = Sheet(study, len(groups), 2.45)
@@ -49,7 +49,7 @@ def cross_site(study: Study, groups: Sequence[Group]) -> Figure | None:
         _heat(axes, values, texts, list(matrix.index), list(matrix.columns))
         axes.set(title=sheet.label(group, 30), xlabel="Tested on", ylabel="Trained on")
     caption = "Accuracy of each client's own model on each client's test scans, averaged over runs."
-    return sheet.finish("cross-site", caption)
+    return sheet.finish(name, caption)
 
 
 def class_shares(study: Study) -> Figure | None:

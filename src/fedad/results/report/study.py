@@ -1,5 +1,6 @@
 """Sorting a folder of runs into studies, one per data set, and those that cannot be shown."""
 
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -37,10 +38,14 @@ class Study:
         self.f1 = "f1_positive" if len(self.facts.classes) == 2 else "f1"
 
     @property
+    def source(self) -> str:
+        return str(self.groups[0].settings.get("data.name"))
+
+    @property
     def name(self) -> str:
         data = self.trials[0].run.config.get("data", {})
-        source = data.get("table") or data.get("root")
-        return f"{data.get('name')} ({Path(source).name})" if source else str(data.get("name"))
+        place = data.get("table") or data.get("root")
+        return f"{self.source} ({Path(place).name})" if place else self.source
 
     @property
     def pooling(self) -> str:
@@ -77,7 +82,8 @@ class Study:
         """Each column in `constants` moves to the caption if all its cells are the same."""
         values = {title: {str(row[title]) for row in rows} for title in constants}
         same = {t: found.pop() for t, found in values.items() if len(found) == 1 and len(rows) > 1}
-        caption += "".join(f" {title}: {text}." for title, text in same.items() if text != "None")
+        if stated := [f"{title.lower()} {text}" for title, text in same.items() if text != "None"]:
+            caption += f" In every row: {', '.join(stated)}."
         return Table(name, caption, rows, self.marks, list(same))
 
     def _levels(self, group: Group) -> list[tuple[str, Hashable]]:
@@ -93,15 +99,15 @@ def collect(runs: Iterable[Run]) -> tuple[list[Study], list[Omitted]]:
     for run in sorted(runs, key=_written, reverse=True):
         try:
             if left_out := _not_a_result(run):
-                omitted.append(left_out)
-                if left_out.status != "audit":
+                if left_out.status != "audit" and run.status != "missing":
                     absent.setdefault(_configuration(run), []).append(left_out.status)
+                omitted.append(left_out)
                 continue
             trial = Trial.read(run)
             repeats = found.setdefault(_configuration(run), {})
         except DataError as error:
-            if not omitted or omitted[-1].run is not run:
-                omitted.append(Omitted(run, "unreadable", str(error).replace(f"{run.path}/", "")))
+            reason = str(error).replace(f"{run.path}{os.sep}", "")
+            omitted.append(Omitted(run, "unreadable", reason))
             continue
         kept = repeats.setdefault((trial.seed, trial.fold), trial)
         if kept is not trial:
@@ -116,9 +122,11 @@ def collect(runs: Iterable[Run]) -> tuple[list[Study], list[Omitted]]:
 
 
 def _not_a_result(run: Run) -> Omitted | None:
+    if run.status == "missing":
+        return Omitted(run, "unfinished", "it has no result.json")
     if run.result.get("audit"):
         return Omitted(run, "audit", f"a control run of the {run.result['audit']} audit")
-    match run.result.get("status"):
+    match run.status:
         case "finished":
             return None
         case "failed":

@@ -14,7 +14,8 @@ from fedad.results.report.table import Number, Row, Table
 from fedad.results.wording import count, marks, natural
 
 INTERVALS = "Brackets hold 95 % intervals by bootstrap over people."
-MOST_SITES = 30
+EXTENT = ("Majority accuracy", "Test people", "Runs")
+_MOST_SITES = 30
 
 
 def metric_title(study: Study, name: str) -> str:
@@ -31,13 +32,18 @@ def chance(group: Group, name: str) -> float:
     return float(np.array([t.facts.baseline[name] for t in group.trials], dtype=float).mean())
 
 
+def extent(group: Group) -> Row:
+    """What a result rests on, and what it has to beat."""
+    majority = Number(chance(group, "accuracy"))
+    return dict(zip(EXTENT, (majority, group.people, len(group.trials)), strict=True))
+
+
 def results(study: Study) -> Table:
-    repeated = len(study.trials) > len(study.groups)
-    rows: list[Row] = [
+    rows = [
         study.cells(group)
-        | {"Runs": len(group.trials) if repeated else None, "Test people": group.people}
         | estimates(study, group.evidence)
-        | {"Majority accuracy": Number(chance(group, "accuracy")), "Notes": study.notes(group)}
+        | extent(group)
+        | {"Notes": study.notes(group)}
         for group in study.groups
     ]
     caption = (
@@ -45,7 +51,7 @@ def results(study: Study) -> Table:
         "majority baseline always answers the commonest training class, and has a balanced "
         f"accuracy of {1 / len(study.facts.classes):.3f}."
     )
-    return study.table("results", caption, rows, "Majority accuracy", "Test people", "Runs")
+    return study.table("results", caption, rows, *EXTENT)
 
 
 def spread(study: Study) -> Table:
@@ -132,7 +138,7 @@ def sites(study: Study) -> Table:
         | estimates(study, site.evidence)
         | {"Notes": study.notes(group)}
         for group in study.featured
-        if 1 < len(group.sites) <= MOST_SITES
+        if 1 < len(group.sites) <= _MOST_SITES
         for name, site in group.sites.items()
     ]
     caption = (

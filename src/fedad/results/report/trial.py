@@ -110,6 +110,8 @@ class Trial:
 def settings(run: Run) -> Settings:
     """All that two runs on the same data must share to be repeats of each other."""
     flat = {key: value for key, value in _flatten(run.config).items() if key not in _NOT_SETTINGS}
+    if flat.get("partition.name") == "site":
+        flat.pop("clients", None)  # the sites are the clients, whatever this says
     flat["evaluation"] = "hold-out" if run.config.get("fold") is None else "cross-validation"
     flat["deployed"] = bool(run.result.get("deployed"))
     if features := (run.result.get("data") or {}).get("features"):
