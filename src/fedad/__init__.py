@@ -17,13 +17,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from os import PathLike
 
+    from pandas import DataFrame
+
     from fedad.config import Config
     from fedad.data.prepare import Prepared
     from fedad.results.report import Report
     from fedad.results.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Run", "prepare", "report", "sweep", "train"]
+__all__ = ["Run", "predict", "prepare", "report", "sweep", "train"]
 
 
 def train(*overrides: str, **settings: object) -> Run:
@@ -66,6 +68,30 @@ def report(folder: str | PathLike[str], output: str | PathLike[str] | None = Non
     from fedad.results.report import report
 
     return report(Path(folder), Path(output) if output else None)
+
+
+def predict(
+    run: Run | str | PathLike[str],
+    *files: str | PathLike[str],
+    client: str | None = None,
+    root: str | PathLike[str] | None = None,
+    output: str | PathLike[str] | None = None,
+    gradcam: str | PathLike[str] | None = None,
+    device: str | None = None,
+) -> DataFrame:
+    """Class probabilities for images, folders of them, or the rows of one table."""
+    from fedad.prediction import predict
+    from fedad.results.run import Run
+
+    return predict(
+        run.path if isinstance(run, Run) else Path(run).expanduser(),
+        [Path(file).expanduser() for file in files],
+        client=client,
+        root=Path(root).expanduser() if root else None,
+        output=Path(output).expanduser() if output else None,
+        gradcam=Path(gradcam).expanduser() if gradcam else None,
+        device=device,
+    )
 
 
 def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:

@@ -52,7 +52,8 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
         hardware.tune()
         facts = experiment.facts(hardware, earlier)
         say(announcement(config, facts, len(experiment.dataset.cohort.clients)))
-        with record(experiment.folder, config, experiment.dataset.cohort.rows, facts) as recorder:
+        rows = experiment.dataset.cohort.rows.assign(fingerprint=experiment.dataset.fingerprints)
+        with record(experiment.folder, config, rows, facts) as recorder:
             experiment.carry_out(hardware, recorder, started)
             shutil.rmtree(experiment.folder / "checkpoints")
     finished = Run(experiment.folder)

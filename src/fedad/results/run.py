@@ -63,7 +63,8 @@ class Run:
 
     @cached_property
     def cohort(self) -> pd.DataFrame | None:
-        return self._table("cohort.csv", ("image", "subject", "site", "label", "role", "client"))
+        text = ("image", "subject", "site", "label", "role", "client", "fingerprint")
+        return self._table("cohort.csv", text)
 
     @cached_property
     def history(self) -> pd.DataFrame | None:

@@ -1,0 +1,104 @@
+"""Applying a finished run's model to new scans."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedad.console import say
+from fedad.data import cells, decode
+from fedad.errors import ConfigError, RunError
+from fedad.files import atomic
+from fedad.prediction import familiar, overlays
+from fedad.prediction.cases import Cases, read_cases
+from fedad.prediction.model import Model
+from fedad.results.run import Run
+
+
+def predict(
+    folder: Path,
+    files: Sequence[Path],
+    *,
+    client: str | None,
+    root: Path | None,
+    output: Path | None,
+    gradcam: Path | None,
+    device: str | None,
+) -> pd.DataFrame:
+    """A row per scan. Also writes the table to `output` and overlays to `gradcam`, if given."""
+    run = Run(folder)
+    model = Model.open(run, client, device)
+    if gradcam and not model.config.backbone.networks:
+        raise ConfigError("--gradcam needs a model that reads images, and this one reads a table")
+    if output:
+        _check_output(output, folder, files)
+    cases = read_cases(files, root, model.config, model.trained.encoder)
+    pixels = decode.load_pixels(cases.paths, model.config) if any(cases.paths) else None
+    arrays = model.arrays(cases, pixels)
+    table = _table(cases, model.trained.classes, model.probabilities(arrays))
+
+    owner = client if model.config.setting == "isolated" else None
+    fingerprints = pixels.fingerprints if pixels else [""] * len(table)
+    table = table.join(familiar.recognise(cases, fingerprints, run.cohort, owner))
+    table["missing"] = cases.missing
+    table["synthetic_model"] = bool(run.result["synthetic"])
+    try:
+        if gradcam:
+            table["gradcam"] = overlays.save(gradcam, model, arrays, table)
+        if output:
+            with atomic(output) as scratch:
+                scratch.write_text(to_csv(table), encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot write the predictions: {error}") from None
+    for note in (*cases.notes, *(pixels.notes if pixels else ()), *_notes(run, client, table)):
+        say(note)
+    return table
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    return table.map(cells.inert).to_csv(index=False, lineterminator="\n")
+
+
+def _check_output(output: Path, folder: Path, files: Sequence[Path]) -> None:
+    if output.suffix.lower() != ".csv":
+        raise ConfigError(f"--output {output} must end in .csv")
+    if output.exists() and any(path.exists() and output.samefile(path) for path in files):
+        raise ConfigError(f"--output {output} would overwrite the input: choose another name")
+    # Even a new file there could pass for one of the run's own tables.
+    if output.resolve().parent == folder.resolve():
+        raise ConfigError(f"--output {output} is among the run's own files: choose another folder")
+
+
+def _table(cases: Cases, classes: Sequence[str], probabilities: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "subject": cases.subjects,
+            "image": cases.images,
+            "predicted": [classes[code] for code in probabilities.argmax(axis=1)],
+            **{f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)},
+        }
+    )
+
+
+def _notes(run: Run, client: str | None, table: pd.DataFrame) -> list[str]:
+    def share(rows: pd.Series) -> str:
+        return f"{rows.sum():,} of {len(rows):,} rows" if rows.any() else ""
+
+    used = share(table["trained_on"].isin(["yes", "validation"]))
+    unknown = share(table["trained_on"] == "unknown")
+    incomplete = share(table["missing"] != "")
+    why = "the run's list of people stayed at its sites" if run.cohort is None else "they name no ID"
+    notes = {
+        f"The model was trained or validated on the people in {used}: see trained_on.": used,
+        f"Cannot tell if the model was trained on the people in {unknown}: {why}.": unknown,
+        f"Inputs are missing in {incomplete}: see missing.": incomplete,
+        "This is the average of the clients' models. For a client's own, add --client NAME.": (
+            client is None and (run.path / "clients").is_dir()
+        ),
+        "The model was trained on synthetic data: its predictions say nothing about real people.": (
+            run.result["synthetic"]
+        ),
+        "For research, not diagnosis.": True,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,129 @@
+"""What to predict: the user's files, folders or table, as one row per scan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedad.config import Config
+from fedad.data import tables
+from fedad.data.feature_columns import read_features
+from fedad.data.features import Category, TableEncoder
+from fedad.data.imaging.files import DICOMS, PICTURES
+from fedad.data.people import some
+from fedad.data.sources import tree
+from fedad.errors import ConfigError, DataError
+
+
+@dataclass(frozen=True)
+class Cases:
+    """`images` are as the user wrote them, and `paths` are those that the model will read."""
+
+    subjects: list[str]
+    images: list[str]
+    paths: list[Path | None]
+    features: pd.DataFrame
+    missing: list[str]  # the inputs that each row lacks
+    notes: tuple[str, ...] = ()
+
+
+def read_cases(
+    files: Sequence[Path], root: Path | None, config: Config, encoder: TableEncoder | None
+) -> Cases:
+    if not files:
+        raise ConfigError("Name the images, the folders or the table to predict.")
+    if any(file.suffix.lower() in tables.SUFFIXES for file in files):
+        if len(files) > 1:
+            raise ConfigError("Give either images or one table, which lists its images.")
+        return _from_table(files[0], root or files[0].parent, config, encoder)
+    if encoder:
+        columns = ["image"] * bool(config.backbone.networks) + list(encoder.columns)
+        raise ConfigError(
+            f"This model reads a table: give one with the columns {', '.join(columns)}. "
+            "Its cells may be empty."
+        )
+    if root:
+        raise ConfigError("--root says where a table's images are, and no table is given.")
+    paths = [image for file in files for image in _images(file)]
+    blanks = [""] * len(paths)
+    return Cases(blanks, list(map(str, paths)), [*paths], pd.DataFrame(), blanks)
+
+
+def _images(given: Path) -> list[Path]:
+    if not given.is_dir():
+        return [given]
+    # A series' files need not have an ending, so the DICOM reader gets the last word.
+    return list(_below(given)) or [given]
+
+
+def _below(top: Path) -> Iterator[Path]:
+    """As in `data=folder`, a folder's DICOM files are one series."""
+    for folder, names in tree.walk(top):
+        images = tree.ending(names, (*tree.VOLUMES, *PICTURES))
+        dicoms = [name for name in names if _is_dicom(folder / name)]
+        if len(dicoms) > 1:
+            yield folder
+        else:
+            images += dicoms
+        yield from (folder / name for name in images)
+
+
+def _is_dicom(path: Path) -> bool:
+    from pydicom.misc import is_dicom
+
+    try:
+        return path.name != "DICOMDIR" and (path.suffix.lower() in DICOMS or is_dicom(path))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | None) -> Cases:
+    columns, reads_images = config.data.columns, bool(config.backbone.networks)
+    image_names, subject_names = (columns.image or "image", "image"), (columns.subject, "subject")
+    wanted = encoder.columns if encoder else ()
+    table = tables.read_table(path, [*image_names, *subject_names, *wanted])
+    image, subject = table.first(*image_names), table.first(*subject_names)
+    table.require([*wanted, *([image or image_names[0]] if reads_images else [])])
+
+    blank = pd.Series("", index=list(table.rows))
+    images = table.values(image).str.replace("\\", "/", regex=False) if image else blank
+    paths = [root / name if name and reads_images else None for name in images]
+    text = [name for name in wanted if encoder and name not in encoder.numeric]
+    features, problems = read_features(table, wanted, text, config.data.missing, infer=False)
+    if not encoder:
+        problems += [(row, "has no image") for row in images.index[images == ""]]
+    absent = [
+        (row, f"cannot find {file}")
+        for row, file in zip(images.index, paths, strict=True)
+        if file and not file.exists()
+    ]
+    if absent and len(absent) == sum(map(bool, paths)):
+        raise DataError(
+            f"{path}: none of its images is under {root} ({absent[0][1]}). "
+            "Name their folder with --root DIR."
+        )
+    table.refuse([*problems, *absent])
+
+    gaps = features.isna()
+    notes = []
+    for feature in encoder.features if encoder else ():
+        if isinstance(feature, Category):
+            notes += _unseen(feature, features[feature.name], path)
+            gaps[feature.name] = ~features[feature.name].isin(list(feature.shares))
+    if reads_images:
+        gaps.insert(0, "image", images == "")
+    missing = [";".join(gaps.columns[row]) for row in gaps.to_numpy(bool)]
+    subjects = table.values(subject) if subject else blank
+    return Cases(subjects.tolist(), images.tolist(), paths, features, missing, tuple(notes))
+
+
+def _unseen(feature: Category, column: pd.Series, path: Path) -> list[str]:
+    """A rare category may be new to the model. If all are, the table spells them differently."""
+    given = set(column.dropna())
+    if not (new := given - set(feature.shares)):
+        return []
+    finding = f"{feature.name} holds {some(new)}, but the model knows {some(feature.shares)}"
+    if new == given:
+        raise DataError(f"{path}: {finding}. Use those, or empty the cells.")
+    return [f"{finding}. The new values count as missing."]
