@@ -14,9 +14,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedad.audit import DECODER_STEPS
+from fedad.audit.speeds import Speeds
+
 if TYPE_CHECKING:
     from os import PathLike
 
+    from fedad.audit.findings import Findings
     from pandas import DataFrame
 
     from fedad.config import Config
@@ -25,7 +29,7 @@ if TYPE_CHECKING:
     from fedad.results.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Run", "predict", "prepare", "report", "sweep", "train"]
+__all__ = ["Run", "audit_leakage", "audit_privacy", "cuts", "predict", "prepare", "report", "sweep", "train"]
 
 
 def train(*overrides: str, **settings: object) -> Run:
@@ -92,6 +96,48 @@ def predict(
         gradcam=Path(gradcam).expanduser() if gradcam else None,
         device=device,
     )
+
+
+def cuts(
+    *overrides: str,
+    bandwidth: float = Speeds.bandwidth,
+    latency: float = Speeds.latency,
+    client_speed: float = Speeds.client_speed,
+    server_speed: float = Speeds.server_speed,
+    output: str | PathLike[str] | None = None,
+    **settings: object,
+) -> Findings:
+    """What each split point costs the client. Speeds are in Mbit/s, ms and GFLOP/s."""
+    speeds = Speeds(bandwidth, latency, client_speed, server_speed)
+    config = _load(overrides, settings)
+    from fedad.audit.cuts import compare
+
+    return compare(config, speeds, Path(output).expanduser() if output else None)
+
+
+def audit_privacy(
+    run: Run | str | PathLike[str],
+    *overrides: str,
+    steps: int = DECODER_STEPS,
+    client: str | None = None,
+    output: str | PathLike[str] | None = None,
+    **settings: object,
+) -> Findings:
+    """How much of an image a server could restore at each cut of a finished run's model."""
+    from fedad.audit import reopen
+
+    finished, config = reopen.run(run, overrides, settings)
+    from fedad.audit.privacy import audit
+
+    return audit(finished, config, steps, client, Path(output).expanduser() if output else None)
+
+
+def audit_leakage(*overrides: str, **settings: object) -> Findings:
+    """Train split by person and by image, each with true and with shuffled labels."""
+    config = _load(overrides, settings)
+    from fedad.audit.leakage import audit
+
+    return audit(config)
 
 
 def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:

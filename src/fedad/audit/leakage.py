@@ -1,0 +1,147 @@
+"""What a careless split would have scored. This is the only code that splits by image."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fedad import pipeline
+from fedad.audit.findings import Findings, aligned, columns, publish, shown
+from fedad.config import Config
+from fedad.console import say
+from fedad.data import dataset as datasets
+from fedad.data.cohort import split
+from fedad.data.dataset import Dataset
+from fedad.data.people import gather
+from fedad.results import metrics
+from fedad.results.report.figure import COLOURS, GUIDE
+from fedad.results.run import Run, arrays
+from fedad.seeds import generator
+from fedad.training import provenance
+
+_METRICS = ("balanced_accuracy", "auc", "accuracy")
+_SCAN = "#"  # between a person's ID and the number of their scan
+
+
+def audit(config: Config) -> Findings:
+    pipeline.check(config)
+    true = datasets.load(config)
+    folder = provenance.run_folder(config, true.key, len(true.cohort.clients), "leakage")
+    config = msgspec.structs.replace(config, output_dir=str(folder))
+    by_person = {"true": true, "shuffled": shuffle_labels(true, config)}
+    trials = {("person", labels): dataset for labels, dataset in by_person.items()}
+    if len(gather(true.manifest.rows, true.fingerprints)) < len(true.labels):
+        trials |= {("image", labels): split_by_image(d, config) for labels, d in by_person.items()}
+
+    rows = []
+    for number, ((unit, labels), dataset) in enumerate(trials.items(), start=1):
+        say(f"Run {number} of {len(trials)}: split by {unit}, {labels} labels")
+        run = pipeline.run(config, dataset, audit="leakage")
+        rows.append({"split_by": unit, "labels": labels} | _assess(run, unit))
+        say("")
+    table = pd.DataFrame(rows)
+    paragraphs = [_describe(table), "\n".join(_verdict(table))]
+    draw = partial(_draw, table)
+    return publish(folder, "leakage", table, draw, paragraphs, true.manifest.synthetic)
+
+
+def shuffle_labels(dataset: Dataset, config: Config) -> Dataset:
+    """Deal the people's labels out anew. Each keeps one label, which says nothing about them."""
+    manifest = dataset.manifest
+    people = gather(manifest.rows, dataset.fingerprints)
+    dealt = generator(config.seed, "shuffled labels").permutation(people.label)
+    names = np.array(sorted(set(manifest.rows["label"])))
+    manifest = replace(manifest, rows=manifest.rows.assign(label=names[dealt[people.of_row]]))
+    return replace(dataset, manifest=manifest, cohort=split(manifest, dataset.fingerprints, config))
+
+
+def split_by_image(dataset: Dataset, config: Config) -> Dataset:
+    """Take every scan for another person's, in validation too, and overlook identical images."""
+    rows = dataset.manifest.rows
+    number = rows.sort_values("image", kind="stable").groupby("subject").cumcount() + 1
+    strangers = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str))
+    manifest = replace(dataset.manifest, rows=strangers)
+    return replace(dataset, manifest=manifest, cohort=split(manifest, [""] * len(rows), config))
+
+
+def _assess(run: Run, unit: str) -> dict[str, Any]:
+    """A run split by image takes its scans for independent, so the intervals are made anew."""
+    assert run.predictions is not None and run.cohort is not None
+
+    def people(rows: pd.DataFrame) -> pd.Series:
+        return rows["subject"].str.rpartition(_SCAN)[0] if unit == "image" else rows["subject"]
+
+    tested = people(run.predictions)
+    trained = people(run.cohort[run.cohort["role"] == "train"])
+    intervals = metrics.intervals(*arrays(run.predictions, run.result["classes"]), tested)
+    row = {"people": tested.nunique(), "scans": len(tested), "seen": tested.isin(trained).mean()}
+    for name in _METRICS:
+        row |= columns(name, run.result["test"][name], intervals[name])
+        row[f"{name}_chance"] = run.result["baseline"][name]
+    chance = {"balanced_accuracy_chance": 1 / len(run.result["classes"]), "auc_chance": 0.5}
+    return row | chance | {"best_round": run.result["best_round"], "run": run.path.name}
+
+
+def _describe(table: pd.DataFrame) -> str:
+    cells = {
+        "Split by": table["split_by"],
+        "Labels": table["labels"],
+        "Seen": table["seen"].map("{:.0%}".format),
+        **{metrics.NAMES[name]: shown(table, name) for name in _METRICS},
+    }
+    return (
+        f"Test scores [95 % interval over people]\n{aligned(cells)}\n"
+        f"Chance is {table.at[0, 'balanced_accuracy_chance']:.3f} in balanced accuracy and 0.500 "
+        "in AUC.\nSeen: test scans of a person who is also in training."
+    )
+
+
+def _verdict(table: pd.DataFrame) -> Iterator[str]:
+    scores = table.set_index(["split_by", "labels"])
+    low, gain = scores["balanced_accuracy_low"], scores["balanced_accuracy"]
+    above = low > scores["balanced_accuracy_chance"]
+    if low.isna().any():
+        yield "The test set is too small to tell a score from chance."
+    elif above["person", "shuffled"]:
+        yield (
+            "Shuffled labels score above chance even when split by person. Luck does that about "
+            "once in 40 seeds: if other seeds agree, look for one person under several IDs."
+        )
+    else:
+        yield "Split by person, shuffled labels score no better than chance, as they should."
+    if len(table) == 2:
+        yield (
+            "Every person has one image, so a split by image is a split by person and was not "
+            "trained. If people do have several, check data.columns.subject."
+        )
+        return
+    if above["image", "shuffled"]:
+        yield "Split by image, shuffled labels score above chance: the model recognises people."
+    elif low.notna().all():
+        yield (
+            "Split by image, shuffled labels are not clearly above chance. This model has not "
+            "been shown to recognise people; one that trains for longer may."
+        )
+    if pd.notna(change := gain["image", "true"] - gain["person", "true"]):
+        yield (
+            f"With true labels, splitting by image changes balanced accuracy by {change:+.3f}, on "
+            "another test set. Only the split by person says how new patients would fare."
+        )
+
+
+def _draw(table: pd.DataFrame, figure: Figure) -> None:
+    figure.set_size_inches(5, 2.3)
+    for axes, name in zip(figure.subplots(1, 2), _METRICS, strict=False):
+        for place, (unit, own) in enumerate(table.groupby("split_by", sort=False)):
+            at, colour = np.arange(2) + 0.2 * place - 0.1, COLOURS[place]
+            axes.vlines(at, own[f"{name}_low"], own[f"{name}_high"], color=colour)
+            axes.plot(at, own[name], "os"[place], color=colour, label=f"split by {unit}")
+        axes.axhline(table.at[0, f"{name}_chance"], **GUIDE, label="chance")
+        axes.set_xticks([0, 1], ["true labels", "shuffled labels"])
+        axes.set(title=metrics.NAMES[name], xlim=(-0.5, 1.5), ylim=(0, 1.02))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)

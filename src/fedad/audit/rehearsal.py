@@ -1,0 +1,137 @@
+"""A training step on tensors that have shapes and no values, run by the code that trains."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+import msgspec
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedad.audit.meter import Memory, MeteredLink
+from fedad.config import Config
+from fedad.models.network import Network
+from fedad.models.split import SplitModel
+from fedad.models.tensors import Tensors
+from fedad.training import aggregators
+from fedad.training.batches import Store
+from fedad.training.client import Client
+from fedad.training.hardware import Hardware
+from fedad.training.messages import Task, Update
+from fedad.training.rounds import Loop
+from fedad.training.server import Link, Server
+
+
+@dataclass(frozen=True)
+class Step:
+    """A round of one client and one batch. FLOPs and bytes across the cut grow with `samples`."""
+
+    samples: int
+    client_flops: int
+    server_flops: int
+    bytes_cut_up: int
+    bytes_cut_down: int
+    round_trips: int
+    client_parameters: int
+    trained_parameters: int
+    client_memory: int
+    bytes_model: int = 0
+
+
+def at_cut(config: Config, cut: str) -> Config:
+    """The same settings with another cut. Those that need a cut go with it."""
+    without = {"u_shaped": False, "quantize": False, "splitfed": "v1"} if cut == "none" else {}
+    return msgspec.structs.replace(config, split=cut, **without)
+
+
+def participants(config: Config, clients: Sequence[str]) -> Iterator[tuple[int, ...]]:
+    """The positions of each round's clients, as the round loop will draw them."""
+    federation = SimpleNamespace(sizes=dict.fromkeys(clients, 1))
+    loop = Loop(config, cast(Any, None), cast(Any, None), cast(Any, federation))
+    for number in range(1, config.rounds + 1):
+        yield tuple(sorted(position for position, _ in loop._choose(number)))
+
+
+class Rehearsal:
+    """One network, emptied of its values, that can be cut anywhere."""
+
+    def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
+        self.hardware = Hardware(torch.device("cpu"), precision)
+        # Costs depend on what is frozen, and not on the starting weights.
+        freeze = config.backbone.frozen[-1] if config.backbone.frozen else "none"
+        backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=freeze)
+        blank = msgspec.structs.replace(config, backbone=backbone)
+        self.network = Network(blank, classes, table_width)
+        self.network.run_on(self.hardware.device, self.hardware.dtype)
+        # The meta device would do, but autocast passes it by.
+        self.fake = FakeTensorMode()
+        for module in self.network.modules():
+            for name, tensor in [
+                *module.named_parameters("", False),
+                *module.named_buffers("", False),
+            ]:
+                setattr(module, name, self.fake.from_tensor(tensor))
+
+    def step(self, config: Config, store: Store, batch: Tensors) -> Step:
+        """`batch` and `store` matter only by their shapes."""
+        with self.fake:
+            federation = _OneStep(
+                SplitModel(self.network, config), config, self.hardware, store, batch
+            )
+            loop = Loop(config, federation.method, federation.model, federation)
+            row = loop.advance(loop.start()).history[0]
+        return replace(federation.step, bytes_model=row["bytes_model"])
+
+
+class _OneStep:
+    """A `Federation` of one client with one batch."""
+
+    step: Step
+
+    def __init__(
+        self, model: SplitModel, config: Config, hardware: Hardware, store: Store, batch: Tensors
+    ) -> None:
+        self.model, self.batch = model, batch
+        self.sizes = {"client": len(batch["labels"])}
+        self.method = aggregators.choose(config)
+        self.server = Server(model, self.method, config, hardware)
+        self.link = MeteredLink(self.server, FlopCounterMode(display=False), Memory())
+        self.client = Client(model, self.method, config, hardware, store, cast(Link, self.link))
+
+    def train(self, tasks: Iterable[Task]) -> Iterator[Update]:
+        for task in tasks:
+            self.server.begin(task)
+            self.client.learner.begin(task)
+            self.step = self._measure()
+            yield Update(task.client, self.model.state, steps=1, loss=0.0)
+
+    def validate(self, weights: Tensors, personal: dict[str, Tensors]) -> dict[str, float | None]:
+        return {"loss": 0.0}
+
+    def _measure(self) -> Step:
+        model, learner, memory = self.model, self.client.learner, self.link.memory
+        layers = [*model.network.layers(model.client_stages), *model.client.modules.values()]
+        parameters = {parameter for layer in layers for parameter in layer.parameters()}
+        buffers = [buffer for layer in layers for buffer in layer.buffers()]
+        # An optimizer makes its state in its first step, and every later step has to hold it.
+        for parameter in model.client.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+        learner.apply(torch.zeros(()), None)
+        moments = [*learner.optimizer.state.values()] if learner.optimizer else []
+        memory.hold([*parameters, buffers, moments, learner.anchors, learner.hints])
+        with self.link.flops, memory:
+            batch = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in self.batch.items()}
+            up, down = self.client.step(batch)
+        return Step(
+            samples=self.sizes["client"],
+            client_flops=self.link.flops.get_total_flops() - self.link.server_flops,
+            server_flops=self.link.server_flops,
+            bytes_cut_up=up,
+            bytes_cut_down=down,
+            round_trips=self.link.round_trips,
+            client_parameters=sum(parameter.numel() for parameter in parameters),
+            trained_parameters=sum(p.numel() for p in model.client.parameters.values()),
+            client_memory=memory.peak,
+        )

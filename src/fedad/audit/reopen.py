@@ -1,0 +1,69 @@
+"""Getting a finished run's settings and data back, or saying why that cannot be done."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from fedad.config import Config, keys
+from fedad.data import dataset as datasets
+from fedad.data.dataset import Dataset
+from fedad.errors import ConfigError, DataError
+from fedad.results.run import Run
+
+_LOCAL = ("data.root", "data.table", "cache_dir", "device")
+
+
+def run(
+    folder: Run | str | os.PathLike[str], overrides: Sequence[str], keywords: Mapping[str, object]
+) -> tuple[Run, Config]:
+    """A run with its own settings, except for those that say where things are on this machine."""
+    found = Run(folder.path if isinstance(folder, Run) else Path(folder).expanduser())
+    _require_result(found)
+    typed = (override.partition("=") for override in overrides)
+    moved = {key: value for key, _, value in typed} | dict(keys.flatten(keywords))
+    return found, _settings(found, moved)
+
+
+def _require_result(run: Run) -> None:
+    if run.status == "missing":
+        raise DataError(f"{run.path} is not a run: it has no result.json")
+    if run.status != "finished":
+        raise DataError(f"{run.path} is not finished ({run.status}): repeat its command first")
+    if run.result.get("audit"):
+        raise DataError(f"{run.path} is a control run of an audit, and no result")
+    if run.result.get("deployed"):
+        raise DataError(f"{run.path} was deployed, so its images are at the sites")
+
+
+def _settings(run: Run, moved: Mapping[str, object]) -> Config:
+    if fixed := [key for key in moved if key not in _LOCAL]:
+        raise ConfigError(
+            f"{', '.join(fixed)}: the run has its own settings. Only {', '.join(_LOCAL)} can change"
+        )
+    here = {"device": "auto", "cache_dir": os.environ.get("FEDAD_CACHE")}
+    stored = run.config | here | {"data": dict(run.config.get("data", {}))}
+    for key, value in moved.items():
+        section = stored["data"] if key.startswith("data.") else stored
+        section[key.removeprefix("data.")] = os.path.expanduser(str(value))  # noqa: PTH111
+    try:
+        return msgspec.convert(stored, Config)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The settings of {run.path} are not valid: {error}") from None
+
+
+def dataset(run: Run, config: Config) -> Dataset:
+    """With other data, people held out of the audit might be people that the run trained on."""
+    advice = "If the data has moved, say where with data.root=DIR or data.table=FILE."
+    try:
+        found = datasets.load(config)
+    except DataError as error:
+        raise DataError(f"{error}\n{advice}") from None
+    now = {"id": found.id, "test_id": found.test_id}
+    if any(run.result["data"][name] != value for name, value in now.items()):
+        raise DataError(
+            f"The data has changed since {run.path} was trained: its people, labels, sites or "
+            "images differ. Restore it, or train again."
+        )
+    return found
