@@ -1,0 +1,151 @@
+"""`fedad deploy`: the same experiment on separate sites."""
+
+import argparse
+import os
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from fedad.config import STAGES
+from fedad.console import say
+from fedad.errors import ConfigError
+
+_ABOUT = """\
+Train on separate machines, each reading only its own data, over NVIDIA FLARE with mutual TLS.
+A job is unsplit unless you type split=STAGE, and then U-shaped unless you type u_shaped=false.
+
+examples:
+  fedad deploy trial experiment=quick
+  fedad deploy provision kits --server fl.example.org --sites turin,oslo
+  fedad deploy server kits/server
+  fedad deploy site kits/turin data=table data.table=scans.csv
+  fedad deploy submit kits/admin data=table backbone=resnet18 rounds=20"""
+
+
+def main(argv: list[str]) -> int:
+    options, overrides = _parser().parse_known_args(argv)
+    if find_spec("nvflare") is None:
+        raise ConfigError("fedad deploy needs NVIDIA FLARE: pip install 'fedad[deploy]'")
+    options.action(options, overrides)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    from fedad.deploy.local import Policy
+
+    parser = argparse.ArgumentParser(
+        prog="fedad deploy",
+        description=_ABOUT,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    parsers = {}
+    for action, usage, about in (
+        (_trial, "[key=value ...]", "run a server and the data's sites here, then clean up"),
+        (_provision, "DIR --server HOST --sites A,B", "make the kits of a consortium"),
+        (_server, "KIT [device=... output_dir=...]", "run the server until stopped"),
+        (_site, "KIT data=... [data.KEY=...]", "check a site's data, and serve it until stopped"),
+        (_submit, "KIT [key=value ...]", "run or resume a job, and fetch its run folder"),
+    ):
+        name = action.__name__.lstrip("_")
+        parsers[name] = one = actions.add_parser(
+            name, help=about, description=about, usage=f"%(prog)s {usage}", allow_abbrev=False
+        )
+        one.set_defaults(action=action)
+        if name != "trial":
+            one.add_argument("folder", type=lambda t: Path(t).expanduser(), metavar=usage[:3])
+
+    add = parsers["provision"].add_argument
+    add("--server", required=True, metavar="HOST", help="the name that sites reach the server by")
+    add("--port", type=int, default=8002, help="the server's one open port (%(default)s)")
+    add("--sites", required=True, type=_names, metavar="A,B", help="the sites' names")
+    add = parsers["site"].add_argument
+    add("--allow-cut", choices=STAGES, help="send activations from this stage or a later one")
+    add("--allow-labels", action="store_true", help="send labels too, for u_shaped=false")
+    add = parsers["submit"].add_argument
+    add("--sites", type=_names, metavar="A,B", help="the sites that take part (all)")
+    for name in ("site", "trial"):
+        about = "the fewest people that a count or a sum may cover (%(default)s)"
+        add = parsers[name].add_argument
+        add("--min-people", type=int, default=Policy().fewest, metavar="N", help=about)
+    for name in ("submit", "trial"):
+        add = parsers[name].add_argument
+        add("--quorum", type=int, metavar="N", help="go on while this many sites remain (all)")
+        about = "how long a site may be silent, or a message under way (%(default)s)"
+        add("--timeout", type=float, default=300, metavar="SECONDS", help=about)
+    return parser
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _trial(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy.job import configure
+    from fedad.deploy.trial import trial
+
+    trial(configure(overrides), options.quorum, options.timeout, options.min_people)
+
+
+def _provision(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy.provision import provision
+
+    if overrides:
+        raise ConfigError(f"provision does not take {overrides[0]}. List sites as --sites A,B")
+    provision(options.folder, options.server, options.port, options.sites)
+    say(
+        f"{options.folder} holds the kits server, admin, {', '.join(options.sites)}. Each has a "
+        "private key: give it to its owner only, by a safe way."
+    )
+
+
+def _server(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy.kit import Kit
+    from fedad.deploy.local import Local
+
+    kit, local = Kit.open(options.folder, "server"), Local.typed(overrides, None)
+    _become(*kit.prepare(local), f"Serving at {kit.address}, with runs under {local.output_dir}.")
+
+
+def _site(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy import holdings
+    from fedad.deploy.kit import Kit
+    from fedad.deploy.local import Local, Policy
+
+    kit = Kit.open(options.folder, "site")
+    local = Local.typed(
+        overrides, Policy(options.allow_cut, options.allow_labels, options.min_people)
+    )
+    process = kit.prepare(local)
+    rows = holdings.read(local.data, kit.card.name).rows
+    kind = "synthetic " * (local.data.name == "demo")
+    say(f"Site {kit.card.name} has {len(rows)} {kind}scans of {rows['subject'].nunique()} people.")
+    if not kit.reaches_server():
+        say(f"Waiting for the server at {kit.address}.")
+        while not kit.reaches_server():
+            time.sleep(2)
+    _become(*process, f"Connected to {kit.address}, and waiting for jobs.")
+
+
+def _become(words: list[str], environment: dict[str, str], message: str) -> None:
+    """Turn into FLARE's process, so that a signal or a service manager reaches it directly."""
+    say(f"{message} Ctrl-C stops it.")
+    sys.stdout.flush()
+    os.execve(words[0], words, environment)
+
+
+def _submit(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy.job import Job, configure, typed_keys
+    from fedad.deploy.kit import Kit
+    from fedad.deploy.submit import submit
+
+    kit, config = Kit.open(options.folder, "admin"), configure(overrides)
+    sites = set(options.sites or kit.card.sites)
+    if unknown := sorted(sites - set(kit.card.sites)):
+        raise ConfigError(f"--sites: {unknown[0]} is none of {', '.join(kit.card.sites)}")
+    local = ("data.root", "data.table", "data.columns", "data.missing", "device", "cache_dir")
+    if unused := sorted(key for key in typed_keys(overrides) if key.startswith(local)):
+        say(f"Each machine has its own {', '.join(unused)}, so the job does not set them.")
+    job = Job.of(config, sorted(sites), options.quorum, options.timeout)
+    submit(kit, job, Path(config.output_dir))

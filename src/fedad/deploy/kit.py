@@ -1,0 +1,97 @@
+"""A kit: one party's certificate and FLARE settings, and the process that it starts."""
+
+import os
+import socket
+import ssl
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+
+from fedad.deploy import local as settings
+from fedad.deploy.restrictions import restrict
+from fedad.errors import ConfigError
+
+CARD = "fedad.json"
+ADMIN = "admin@fedad.invalid"
+
+_SECONDS_TO_CONNECT = 10
+
+
+class Card(msgspec.Struct, frozen=True):
+    role: str
+    name: str
+    host: str
+    port: int
+    sites: tuple[str, ...]
+    format: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class Kit:
+    path: Path
+    card: Card
+
+    @classmethod
+    def open(cls, path: Path, role: str) -> Self:
+        try:
+            card = msgspec.json.decode((path / CARD).read_bytes(), type=Card)
+        except (OSError, msgspec.DecodeError):
+            raise ConfigError(f"{path} is not a kit made by `fedad deploy provision`") from None
+        if card.role != role:
+            raise ConfigError(f"{path} is the {card.role}'s kit, and this needs the {role}'s")
+        return cls(path.resolve(), card)
+
+    @property
+    def address(self) -> str:
+        return f"{self.card.host}:{self.card.port}"
+
+    def prepare(self, local: settings.Local) -> tuple[list[str], dict[str, str]]:
+        """Make the kit ready, and return the words and the environment of FLARE's process."""
+        places = (local.output_dir, local.cache_dir, local.data.root, local.data.table)
+        for place in filter(None, places):
+            if Path(place).resolve().is_relative_to(self.path):
+                raise ConfigError(
+                    f"{place} lies inside the kit, where FLARE reads and writes for the server. "
+                    "Start from another folder, and keep data and results outside the kit"
+                )
+        restrict(self.path, self.card.role == "server")
+        kind = "server" if self.card.role == "server" else "client"
+        words = [sys.executable, "-u", "-m", f"nvflare.private.fed.app.{kind}.{kind}_train"]
+        words += ["-m", str(self.path), "-s", f"fed_{kind}.json", "--set", "secure_train=true"]
+        words += ["org=fedad", "config_folder=config"]
+        words += [f"uid={self.card.name}"] * (kind == "client")
+        return words, os.environ | {
+            settings.VARIABLE: msgspec.json.encode(local).decode(),
+            # Or a finished job waits 15 minutes for a lost site to sign off.
+            "NVFLARE_CLIENT_OUTCOME_WAIT_TIMEOUT": "5",
+        }
+
+    def reaches_server(self) -> bool:
+        """Whether the server is up. FLARE would retry a foreign kit without saying why it fails."""
+        startup = self.path / "startup"
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False  # FLARE checks the server's name once connected
+        context.load_verify_locations(startup / "rootCA.pem")
+        context.load_cert_chain(startup / "client.crt", startup / "client.key")
+        try:
+            plain = socket.create_connection((self.card.host, self.card.port), _SECONDS_TO_CONNECT)
+        except OSError:
+            return False
+        try:
+            with plain, context.wrap_socket(plain) as secure:
+                # Under TLS 1.3 a server's refusal shows only on the first read.
+                secure.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+                if secure.recv(1):
+                    return True
+            reason = "it closed the connection"
+        except TimeoutError:
+            return False
+        except OSError as error:
+            reason = getattr(error, "verify_message", None) or error.strerror or str(error)
+        raise ConfigError(
+            f"The server at {self.address} and the kit {self.path} do not accept each other "
+            f"({reason}). All kits must come from one `fedad deploy provision`, within 360 days"
+        )

@@ -1,0 +1,60 @@
+"""A job as FLARE takes it, and the outcome that comes back.
+
+A job holds no code. It names classes of the fedad that each machine has installed.
+"""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from fedad.deploy.job import Job
+from fedad.seeds import digest
+
+JOB, OUTCOME, PROGRESS = "fedad.json", "outcome.json", "progress"
+
+_CONTROLLER = "nvflare.collab.runtime.controller.CollabController"
+_EXECUTOR = "nvflare.collab.runtime.executor.CollabExecutor"
+_SERVER, _SITE = "fedad.deploy.engine.ServerApp", "fedad.deploy.engine.SiteApp"
+SERVER_CLASSES, SITE_CLASSES = [_CONTROLLER, _SERVER], [_EXECUTOR, _SITE]
+
+_START_SECONDS = 300  # for the slowest site to import torch
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    transcript: str
+    run: str | None
+    error: str | None
+    exit_status: int
+
+
+def name(job: Job) -> str:
+    return f"fedad-{digest(msgspec.to_builtins(job))[:12]}"
+
+
+def write(job: Job, parent: Path) -> Path:
+    controller = {"server_obj_id": "app", "sync_task_timeout": _START_SECONDS}
+    executor = {"path": _EXECUTOR, "args": {"client_obj_id": "app"}}
+    files = {
+        "meta.json": {
+            "name": name(job),
+            "deploy_map": {"server": ["server"], "site": job.sites},
+            "min_clients": job.quorum,
+        },
+        f"server/config/{JOB}": msgspec.to_builtins(job),
+        "server/config/config_fed_server.json": {
+            "format_version": 2,
+            "workflows": [{"id": "controller", "path": _CONTROLLER, "args": controller}],
+            "components": [{"id": "app", "path": _SERVER, "args": {}}],
+        },
+        "site/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": ["*"], "executor": executor}],
+            "components": [{"id": "app", "path": _SITE, "args": {"timeout": job.timeout}}],
+        },
+    }
+    folder = parent / name(job)
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(json.dumps(content, indent=2))
+    return folder

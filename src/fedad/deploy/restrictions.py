@@ -1,0 +1,44 @@
+"""Turning off all that FLARE allows by default and fedad does not need."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fedad.deploy import package
+
+# No shell commands, no code in jobs, and at a site no look at its logs or its machine.
+_SITE_RIGHTS = ("submit_job", "manage_job")
+_SERVER_RIGHTS = (*_SITE_RIGHTS, "view", "download_job", "app_command")
+
+
+def restrict(kit: Path, server: bool) -> None:
+    """Write the kit's local settings from FLARE's defaults. Each machine does so as it starts."""
+    local = kit / "local"
+
+    def default(name: str) -> dict[str, Any]:
+        return json.loads((local / f"{name}.default").read_text())
+
+    resources = default("resources.json")
+    resources["class_allow_list"] = package.SERVER_CLASSES if server else package.SITE_CLASSES
+    # By default a site streams its error log to the server.
+    parts = {part["id"]: part for part in resources["components"]}
+    del parts["log_receiver" if server else "site_log_streamer"]
+    resources["components"] = list(parts.values())
+    if server:  # by default these lie in /tmp, open to the machine's other users
+        parts["job_manager"]["args"]["uri_root"] = str(kit / "store/jobs")
+        snapshots = resources["snapshot_persistor"]["args"]["storage"]["args"]
+        snapshots["root_dir"] = str(kit / "store/snapshots")
+
+    # FLARE logs several lines per batch. Its warnings go to log.txt, and fedad has the terminal.
+    logs = default("log_config.json")
+    logs["handlers"] = {"logFileHandler": logs["handlers"]["logFileHandler"]}
+    logs["loggers"] = {"root": {"level": "WARNING", "handlers": ["logFileHandler"]}}
+
+    rights = dict.fromkeys(_SERVER_RIGHTS if server else _SITE_RIGHTS, "any")
+    files = {
+        "resources.json": resources,
+        "log_config.json": logs,
+        "authorization.json": {"format_version": "1.0", "permissions": {"lead": rights}},
+    }
+    for name, content in files.items():
+        (local / name).write_text(json.dumps(content, indent=2))

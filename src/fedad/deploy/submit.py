@@ -1,0 +1,112 @@
+"""Handing a job to the server, following it, and fetching its run folder."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from nvflare.fuel.flare_api import api_spec as flare
+from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
+
+from fedad.console import say
+from fedad.deploy import package
+from fedad.deploy.job import Job
+from fedad.deploy.kit import ADMIN, Kit
+from fedad.errors import ConfigError, RunError
+from fedad.results.run import Run
+from fedad.results.summary import describe
+
+_POLL_SECONDS = 0.5
+_RESUME = "repeat the command to resume from the last finished round."
+
+
+def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
+    """Run a job, or follow it if it is running already. `watch` can stop the wait by raising."""
+    with _session(kit) as session, tempfile.TemporaryDirectory() as scratch:
+        job_id = _running(session, job)
+        if job_id:
+            say("This job is running already. Following it.")
+        else:
+            _await_sites(session, job, watch)
+            job_id = session.submit_job(str(package.write(job, Path(scratch))))
+        try:
+            shown = _follow(kit, session, job_id, watch)
+        except KeyboardInterrupt:
+            session.abort_job(job_id)
+            raise
+        folder = Path(session.download_job_result(job_id, scratch)) / "workspace"
+        if not (folder / package.OUTCOME).exists():
+            meta = session.get_job_meta(job_id)
+            details = "; ".join(meta.get("job_deploy_detail") or meta.get("schedule_history", []))
+            raise RunError(
+                f"FLARE ended the job as {meta['status']} ({details}). It does so when a job's "
+                "process dies, as for lack of memory: log.txt in each kit says whose. Then "
+                f"{_RESUME}"
+            )
+        outcome = msgspec.json.decode((folder / package.OUTCOME).read_bytes(), type=package.Outcome)
+        _show(outcome.transcript, shown)
+        if outcome.run is None:
+            raise (ConfigError if outcome.exit_status == 2 else RunError)(outcome.error)
+        run = Run(output_dir / Path(outcome.run).name)
+        if run.status != "finished":  # it is, if the server writes to this very folder
+            shutil.copytree(folder / run.path.name, run.path, dirs_exist_ok=True)
+    run = Run(run.path)
+    say(describe(run))
+    if run.result["absent"]:
+        say("\n".join(run.result["notes"]))
+    return run
+
+
+@contextmanager
+def _session(kit: Kit) -> Iterator[Session]:
+    if not kit.reaches_server():
+        raise RunError(f"No server answers at {kit.address}. Start it with `fedad deploy server`.")
+    try:
+        session = new_secure_session(ADMIN, str(kit.path), timeout=60)
+        yield session
+    except (flare.NoConnection, flare.SessionClosed, flare.AuthenticationError, TimeoutError):
+        raise RunError(f"Lost the server at {kit.address}. Once it is back, {_RESUME}") from None
+    finally:
+        with suppress(Exception):  # there may be no server left to log out from
+            session.close()
+
+
+def _running(session: Session, job: Job) -> str | None:
+    jobs = session.list_jobs(name_prefix=package.name(job))
+    return next((j["job_id"] for j in jobs if not j["status"].startswith("FINISHED")), None)
+
+
+def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
+    deadline, told = time.monotonic() + job.timeout, False
+    while missing := sorted(set(job.sites) - {c.name for c in session.get_connected_client_list()}):
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"These sites did not connect within {job.timeout:g} seconds (--timeout): "
+                f"{', '.join(missing)}. A job starts, or resumes, with all its sites."
+            )
+        if not told:
+            say(f"Waiting for {', '.join(missing)} to connect.")
+            told = True
+        watch()
+        time.sleep(_POLL_SECONDS)
+
+
+def _follow(kit: Kit, session: Session, job_id: str, watch: Callable[[], None]) -> int:
+    """Print what the job says until it ends, and return how much that was."""
+    shown = 0
+    while not session.get_job_meta(job_id)["status"].startswith("FINISHED"):
+        # A job that is starting or ending has nobody to answer.
+        with suppress(flare.JobNotRunning, flare.InternalError, flare.NoReply):
+            shown = _show(session.do_app_command(job_id, package.PROGRESS, None)["text"], shown)
+        watch()
+        time.sleep(_POLL_SECONDS)
+    return shown
+
+
+def _show(transcript: str, shown: int) -> int:
+    if new := transcript[shown:].rstrip("\n"):
+        say(new)
+    return max(shown, len(transcript))

@@ -1,0 +1,94 @@
+"""A whole consortium on this machine: separate processes and mutual TLS, on loopback only."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from fedad.config import Config
+from fedad.console import say
+from fedad.data import sources
+from fedad.deploy.holdings import kit_name
+from fedad.deploy.job import Job
+from fedad.deploy.kit import Kit
+from fedad.deploy.local import Local, Policy, absolute
+from fedad.deploy.provision import provision
+from fedad.deploy.submit import submit
+from fedad.errors import ConfigError, RunError
+from fedad.results.run import Run
+
+_LOOPBACK = "127.0.0.1"
+
+
+def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Run:
+    """Each site of the data becomes a process, which consents to what the job asks."""
+    names = set(sources.read(config.data, features=config.backbone.reads_table).rows["site"])
+    if len(names) < 2:
+        raise ConfigError("A trial needs data from two sites or more: set data.columns.site")
+    if config.backbone.weights not in ("imagenet", "none"):
+        weights = absolute(config.backbone.weights)
+        config = replace(config, backbone=replace(config.backbone, weights=weights))
+    job = Job.of(config, [kit_name(name) for name in names], quorum, timeout)
+    cut = None if config.split == "none" else config.split
+    local = Local.of(config, Policy(cut, labels=True, fewest=fewest))
+    # More threads than cores make torch many times slower.
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(names)))}
+    processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(name: str, role: str) -> None:
+        words, environment = Kit.open(kits / name, role).prepare(local)
+        processes[name] = subprocess.Popen(
+            words,
+            env=threads | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL if role == "server" else None,  # `submit` relays its lines
+            start_new_session=True,
+        )
+
+    def watch() -> None:
+        if (status := processes["server"].poll()) is not None:
+            raise RunError(f"The trial's server ended with status {status}.")
+
+    with ExitStack() as cleanup:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            before = signal.signal(number, lambda number, frame: sys.exit(128 + number))
+            cleanup.callback(signal.signal, number, before)
+        kits = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fedad-trial-")))
+        cleanup.callback(stop, processes.values())
+        provision(kits, _LOOPBACK, _free_port(), job.sites)
+        admin = Kit.open(kits / "admin", "admin")
+        say(f"Starting a server and the sites {', '.join(job.sites)} at {admin.address}.")
+        start("server", "server")
+        while not admin.reaches_server():
+            watch()
+            time.sleep(0.1)
+        for site in job.sites:
+            start(site, "site")
+        return submit(admin, job, Path(config.output_dir), watch)
+
+
+def stop(processes: Iterable[subprocess.Popen[bytes]]) -> None:
+    """End these and their jobs' processes, which FLARE puts in sessions of their own."""
+    for process in processes:
+        if process.poll() is None:
+            parent = psutil.Process(process.pid)
+            parent.suspend()  # so that it starts no more
+            for child in parent.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+            process.kill()
+            process.wait()
+
+
+def _free_port() -> int:
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        return probe.getsockname()[1]
