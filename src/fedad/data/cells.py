@@ -67,6 +67,12 @@ def code(text: str) -> str:
     return text
 
 
+def inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. Readers ignore the added tab."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@"))
+    return f"\t{value}" if is_formula and not readings(str(value)) else value
+
+
 def parse_date(text: str, formats: Collection[str]) -> date | None:
     words = " ".join(re.findall(r"[^\W_]+", _TIME.sub("", text)))
     for spelling in formats:
