@@ -20,16 +20,26 @@ from fedad.audit.speeds import Speeds
 if TYPE_CHECKING:
     from os import PathLike
 
-    from fedad.audit.findings import Findings
     from pandas import DataFrame
 
+    from fedad.audit.findings import Findings
     from fedad.config import Config
     from fedad.data.prepare import Prepared
     from fedad.results.report import Report
     from fedad.results.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Run", "audit_leakage", "audit_privacy", "cuts", "predict", "prepare", "report", "sweep", "train"]
+__all__ = [
+    "Run",
+    "audit_leakage",
+    "audit_privacy",
+    "cuts",
+    "predict",
+    "prepare",
+    "report",
+    "sweep",
+    "train",
+]
 
 
 def train(*overrides: str, **settings: object) -> Run:
