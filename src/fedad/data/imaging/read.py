@@ -35,7 +35,8 @@ def fingerprint(scan: Scan) -> str:
     """The same for the same values, whatever the format, number type or axis order."""
     values = scan.values if scan.affine is None else to_ras(scan.values, scan.affine)[0]
     hashed = hashlib.sha256(str(values.shape).encode())
-    hashed.update(np.ascontiguousarray(values.T).data)
+    for plane in np.atleast_3d(values).T:
+        hashed.update(np.ascontiguousarray(plane).data)
     return hashed.hexdigest()[:32]
 
 

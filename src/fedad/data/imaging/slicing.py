@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import reduce
 
 import numpy as np
 from nibabel.affines import apply_affine
@@ -22,9 +23,8 @@ def fit(picture: np.ndarray, size: int, aspect: float = 1.0) -> np.ndarray:
     image = Image.fromarray(np.ascontiguousarray(picture, np.float32))
     square = np.zeros((size, size), np.float32)
     top, left = (size - height) // 2, (size - width) // 2
-    square[top : top + height, left : left + width] = image.resize(
-        (width, height), Image.Resampling.BILINEAR
-    )
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    square[top : top + height, left : left + width] = np.asarray(resized)
     return square
 
 
@@ -76,7 +76,7 @@ def coarsen(values: np.ndarray, affine: np.ndarray, mm: float) -> tuple[np.ndarr
         if (factor := int(factors[axis])) > 1:
             rows = np.moveaxis(values, axis, 0)
             end = len(rows) - len(rows) % factor
-            total = sum(rows[start:end:factor] for start in range(factor))
+            total = reduce(np.add, (rows[start:end:factor] for start in range(factor)))
             values = np.moveaxis(total / np.float32(factor), 0, axis)
     blocks = np.diag([*factors, 1.0])
     blocks[:3, 3] = (factors - 1) / 2

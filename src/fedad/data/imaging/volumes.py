@@ -10,7 +10,7 @@ from nibabel import orientations
 from nibabel.openers import ImageOpener
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from fedad.data.imaging.files import files_of
+from fedad.data.imaging.files import PAIRS, files_of
 from fedad.data.imaging.scan import Scan, check_size, placed, to_grey
 from fedad.errors import DataError
 
@@ -20,6 +20,8 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's code for metres and for micro
 
 
 def read_volume(path: Path, orientation: str | None) -> Scan:
+    if path.name.lower().endswith(PAIRS) and len(files_of(path)) < 2:
+        raise DataError("it is half of a pair: both its .hdr and its .img file are needed")
     image: Any = nibabel.load(path, mmap=False)
     check_size(image.shape[:3])
     if (volumes := np.prod(image.shape[3:], dtype=object)) != 1:
@@ -36,11 +38,8 @@ def _values(image: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     stored = image.dataobj
     if stored.dtype.kind == "c":
         raise DataError("it holds complex numbers: save their magnitude")
-    data_file = Path(image.file_map["image"].filename)
-    if not data_file.exists():
-        raise DataError(f"its data file {data_file.name} is missing")
     raw = np.empty(stored.shape[::-1], stored.dtype)
-    with ImageOpener(str(data_file)) as file:
+    with ImageOpener(image.file_map["image"].filename) as file:
         file.seek(stored.offset)
         found = file.readinto(raw.reshape(-1).view(np.uint8).data)
         file.read(1)  # gzip verifies its checksum only at the end, where nibabel never goes
