@@ -50,14 +50,14 @@ def section(study: Study) -> Section:
 def quoted_values(study: Study) -> Table:
     rows: list[Row] = []
     for claim in reproduce.published("splitfed"):
+        wanted = {key: int(claim[n]) if claim[n].isdigit() else claim[n] for key, n in AXES.items()}
         matches = [
             group
             for group in study.groups
-            if group.settings["setting"] == "federated"
-            and all(str(group.settings.get(key)) == claim[name] for key, name in AXES.items())
+            if group.settings["setting"] == "federated" and wanted.items() <= group.settings.items()
         ]
         row: Row = {"Section": claim["section"]}
-        row |= {factors.title(key): factors.shown(key, claim[name]) for key, name in AXES.items()}
+        row |= {factors.title(key): factors.shown(key, value) for key, value in wanted.items()}
         paper: Row = {
             "Metric": NAMES[claim["metric"]],
             "Published": Number(float(claim["percent"]), ".1f"),

@@ -109,7 +109,6 @@ class Run:
                 dtype=dict.fromkeys(text, str),
                 keep_default_na=False,
                 na_values=[""],
-                float_precision="round_trip",
             )
         except (OSError, ValueError) as error:
             raise DataError(f"{self.path / name} is damaged: {error}") from None

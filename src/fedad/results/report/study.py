@@ -10,7 +10,7 @@ from fedad.errors import DataError
 from fedad.results.report import factors
 from fedad.results.report.group import Group
 from fedad.results.report.table import Row, Table
-from fedad.results.report.trial import Trial, settings
+from fedad.results.report.trial import Trial, about_data, settings
 from fedad.results.run import Run
 
 _FEATURED = 6
@@ -137,7 +137,7 @@ def _not_a_result(run: Run) -> Omitted | None:
 
 def _configuration(run: Run) -> tuple[Hashable, Hashable]:
     # A run that does not know its data's hash is never taken to share data with another.
-    data = (run.result.get("data") or {}).get("id") or str(run.path)
+    data = about_data(run).id or str(run.path)
     return (data, str(run.result.get("classes"))), frozenset(settings(run).items())
 
 

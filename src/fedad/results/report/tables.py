@@ -7,7 +7,7 @@ import numpy as np
 from fedad.results.metrics import NAMES
 from fedad.results.report import factors
 from fedad.results.report.compare import METHOD, Comparison
-from fedad.results.report.effects import Choice, Level
+from fedad.results.report.effects import BACKBONE, Choice, Level
 from fedad.results.report.group import Evidence, Group
 from fedad.results.report.study import Omitted, Study
 from fedad.results.report.table import Number, Row, Table
@@ -94,7 +94,7 @@ def effect(study: Study, levels: Sequence[Level], tests: int) -> Table:
     factor = levels[0].factor
     rows: list[Row] = []
     for level in levels:
-        row: Row = {"Backbone": level.backbone and factors.shown("backbone.name", level.backbone)}
+        row: Row = {"Backbone": factors.shown(BACKBONE, level.backbone)} if level.backbone else {}
         row[factors.title(factor)] = factors.shown(factor, level.value)
         row["Runs"] = sum(len(group.trials) for group in level.groups)
         row |= {NAMES[n]: level.evidence.estimate(n) for n in ("accuracy", "balanced_accuracy")}

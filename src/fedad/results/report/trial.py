@@ -9,19 +9,21 @@ import numpy as np
 import pandas as pd
 
 from fedad.errors import DataError
-from fedad.results.metrics import Scores
+from fedad.results.metrics import Scores, from_confusion
 from fedad.results.run import Run, arrays
 
 Settings = dict[str, Hashable]
 
 # These say where a run happened or which repeat it is. The data's own hash stands for its source.
 _NOT_SETTINGS = {"seed", "fold", "device", "output_dir", "cache_dir", "data.root", "data.table"}
+_DESCRIBED = {"backbone", "agg", "partition", "setting", "optimizer", "image_size"}
 _CURVES = ["round", "train_loss", "val_loss", "val_balanced_accuracy"]
 
 
-class _Data(msgspec.Struct):
+class DataFacts(msgspec.Struct):
     id: str | None = None
     test_id: str | None = None
+    features: str | None = None
     people: int | None = None
     scans: int | None = None
 
@@ -39,7 +41,7 @@ class Facts(msgspec.Struct):
     test: Scores
     baseline: Scores
     confusion: list[list[int]]
-    data: _Data = msgspec.field(default_factory=_Data)
+    data: DataFacts = msgspec.field(default_factory=DataFacts)
     clients: dict[str, Any] = {}
     validation: Scores | None = None
     loops: dict[str, _Loop] | None = None
@@ -49,6 +51,12 @@ class Facts(msgspec.Struct):
     notes: tuple[str, ...] = ()
     versions: dict[str, Any] = {}
     deployed: bool = False
+
+    def __post_init__(self) -> None:
+        if np.shape(self.confusion) != (len(self.classes),) * 2:
+            raise ValueError("confusion does not match classes")
+        if lacking := from_confusion(self.confusion).keys() - (self.test.keys() & self.baseline):
+            raise ValueError(f"there is no {min(lacking)}")
 
 
 class Scored(NamedTuple):
@@ -83,6 +91,8 @@ class Trial:
     def read(cls, run: Run) -> "Trial":
         try:
             facts = msgspec.convert(run.result, Facts)
+            if lacking := _DESCRIBED - run.config.keys():
+                raise KeyError(min(lacking))
             return cls(
                 run,
                 facts,
@@ -110,13 +120,23 @@ class Trial:
 def settings(run: Run) -> Settings:
     """All that two runs on the same data must share to be repeats of each other."""
     flat = {key: value for key, value in _flatten(run.config).items() if key not in _NOT_SETTINGS}
+    # A file of weights counts by its content, wherever it lay.
+    if str(weights := run.result.get("weights")).startswith("sha256:"):
+        flat["backbone.weights"] = str(weights)[:15]
     if flat.get("partition.name") == "site":
         flat.pop("clients", None)  # the sites are the clients, whatever this says
     flat["evaluation"] = "hold-out" if run.config.get("fold") is None else "cross-validation"
     flat["deployed"] = bool(run.result.get("deployed"))
-    if features := (run.result.get("data") or {}).get("features"):
-        flat["table values"] = str(features)[:8]
+    if features := about_data(run).features:
+        flat["table values"] = features[:8]
     return flat
+
+
+def about_data(run: Run) -> DataFacts:
+    try:
+        return msgspec.convert(run.result.get("data", {}), DataFacts)
+    except msgspec.ValidationError as error:
+        raise DataError(f"result.json has a wrong value under data: {error}") from None
 
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -145,6 +165,8 @@ def _curves(run: Run) -> list[pd.DataFrame]:
     if run.history is None:
         return []
     numbers = run.history.reindex(columns=_CURVES).astype(float)
+    if numbers["round"].isna().any():
+        raise DataError("history.csv has rows without a round")
     if "client" not in run.history:
         return [numbers]
     return [curve for _, curve in numbers.groupby(run.history["client"])]
