@@ -1,0 +1,56 @@
+"""What is timed, and at what size on each kind of device."""
+
+from dataclasses import dataclass
+
+PEERS = ("ordinary", "flower", "tuned")
+
+# The peers build this model and no other. Random weights cost the same arithmetic as trained ones.
+COMMON = (
+    "backbone.weights=none",
+    "backbone.freeze=stem",
+    "backbone.fusion=concat",
+    "backbone.branch_loss=0",
+    "backbone.table.pieces=1",
+    "backbone.table.batch_norm=false",
+    "image_size=224",
+    "patience=null",
+)
+
+
+@dataclass(frozen=True)
+class Size:
+    samples: int  # per client and round, after oversampling
+    rounds: int  # timed
+    warm_up: int = 1
+    uneven: bool = False  # clients differ in size, and so do their last batches
+
+
+@dataclass(frozen=True)
+class Case:
+    settings: tuple[str, ...]
+    clients: int
+    contenders: tuple[str, ...]
+    cpu: Size
+    cuda: Size
+
+
+# fedad captures a CUDA graph when it meets a shape of batch for the second time.
+_PAPER = Size(148, rounds=5, warm_up=3, uneven=True)
+_TABLE = Size(64, rounds=10, warm_up=3)
+_MANY = Size(64, rounds=5, warm_up=2)
+_TOKEN = Size(4, rounds=1)  # small batches, so that activations hide no growth
+
+_ALL = ("fedad", "fedad-fp32", *PEERS)
+_LOOPS = ("fedad", "ordinary", "tuned")
+_VOLUMES = ("backbone=multi_input", "view=volume", "batch_size=4")
+
+CASES = {
+    "resnet50": Case(("backbone=resnet50",), 7, _ALL, Size(32, 1), _PAPER),
+    "densenet169": Case(("backbone=densenet169",), 7, _ALL, Size(32, 1), _PAPER),
+    "multi_input_2d": Case(("backbone=multi_input",), 7, _LOOPS, Size(32, 1), _PAPER),
+    "multi_input_3d": Case(_VOLUMES, 3, _LOOPS, Size(4, 1), Size(64, 3, 2)),
+    "mlp_6": Case(("backbone=mlp",), 6, ("fedad", "ordinary", "flower"), _TABLE, _TABLE),
+    "mlp_100": Case(("backbone=mlp",), 100, ("fedad", "ordinary", "flower"), _MANY, _MANY),
+    "memory_7": Case(("backbone=resnet18",), 7, ("fedad",), _TOKEN, _TOKEN),
+    "memory_100": Case(("backbone=resnet18",), 100, ("fedad",), _TOKEN, _TOKEN),
+}

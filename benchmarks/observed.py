@@ -1,0 +1,88 @@
+"""fedad's own pipeline, with counters and stopwatches attached from outside."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import workload
+from benchmarks.records import Job, Outcome, Round
+from fedad import pipeline
+from fedad.config import load
+from fedad.models import tensors
+from fedad.results.recorder import Recorder
+from fedad.training.augment import Augmenter
+from fedad.training.averaging import RunningMean
+from fedad.training.batches import Store
+from fedad.training.learner import Learner
+from fedad.training.rounds import Loop
+from fedad.training.wire import Wire
+
+# No function here calls another. Checkpoints are written while the next round trains, and count
+# in full all the same.
+_PARTS: dict[str, list[tuple[object, str]]] = {
+    "splitting": [(Wire, "pack"), (Wire, "unpack")],
+    "aggregation": [(Learner, "begin"), (RunningMean, "add"), (RunningMean, "finish")],
+    "augmentation": [(Augmenter, "__call__")],
+    "checkpoints": [(tensors, "write"), (Recorder, "history")],
+}
+
+
+def run(job: Job) -> Outcome:
+    watcher = _Watcher()
+    with TemporaryDirectory(dir=job.folder) as runs, ExitStack() as patches:
+
+        def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+            real = getattr(owner, name)
+            setattr(owner, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
+            patches.callback(setattr, owner, name, real)
+
+        wrap(Loop, "advance", watcher.advance)
+        wrap(Store, "training_batches", watcher.training_batches)
+        wrap(Store, "inference_batches", watcher.inference_batches)
+        if job.settings["device"] == "cpu":  # a host's stopwatch can't see inside a CUDA graph
+            for part, functions in _PARTS.items():
+                for owner, name in functions:
+                    wrap(owner, name, watcher.stopwatch(part))
+
+        config = load([*job.overrides, f"rounds={job.warm_up + job.rounds}", f"output_dir={runs}"])
+        finished = pipeline.run(config, workload.cohort(job, config))
+        return Outcome(watcher.rounds, watcher.parameters, finished.result["precision"])
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.rounds: list[Round] = []
+        self.now = Round()
+        self.parameters = 0
+
+    def advance(self, real: Callable[..., Any], loop: Loop, *args: Any, **kwargs: Any) -> Any:
+        state = real(loop, *args, **kwargs)
+        self.now.ended = time.perf_counter()
+        self.rounds.append(self.now)
+        self.now = Round()
+        self.parameters = self.parameters or sum(p.numel() for p in loop.model.parameters.values())
+        return state
+
+    def training_batches(self, real: Callable[..., Any], *args: Any) -> Iterator[Any]:
+        started = time.perf_counter()
+        for batch in real(*args):
+            yield batch
+            self.now.steps += 1
+            self.now.samples += len(batch["labels"])
+        self.now.turns.append(time.perf_counter() - started)
+
+    def inference_batches(self, real: Callable[..., Any], *args: Any) -> Iterator[Any]:
+        for batch in real(*args):
+            yield batch
+            self.now.evaluated += len(batch["labels"])
+
+    def stopwatch(self, part: str) -> Callable[..., Any]:
+        def timed(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            started = time.perf_counter()
+            result = real(*args, **kwargs)
+            self.now.parts[part] = self.now.parts.get(part, 0) + time.perf_counter() - started
+            return result
+
+        return timed
