@@ -107,7 +107,13 @@ def _stored(header: pydicom.Dataset) -> tuple[np.ndarray, tuple[str, ...]]:
     syntax = header.file_meta.setdefault("TransferSyntaxUID", default).value
     if not pixels.get_decoder(syntax).is_available:
         raise DataError(f"its compression, {syntax.name}, needs `pip install python-gdcm`")
-    values = pixels.pixel_array(header)
+    try:
+        values = pixels.pixel_array(header)
+    except RuntimeError as error:
+        raise DataError(
+            f"its pixels, compressed as {syntax.name}, are damaged or need another of pydicom's "
+            "decoders: convert it to NIfTI, for example with dcm2niix"
+        ) from error
     if header.PhotometricInterpretation == "PALETTE COLOR":
         return to_grey(pixels.apply_color_lut(values, header))
     return to_grey(values) if header.SamplesPerPixel == 3 else (values, ())
