@@ -11,7 +11,7 @@ TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
 
 def test_joblib_workers_give_the_runs_of_a_plain_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    launcher = ["hydra/launcher=joblib", "output_dir=my runs, é"]
+    launcher = ["hydra/launcher=joblib", "+hydra.job.env_set.UNUSED=a", "output_dir=my runs, é"]
     launched = fedad.sweep(*TINY, *launcher, seed=[0, 1])
     plain = fedad.sweep(*TINY, seed=[0, 1])
     for one, other in zip(launched, plain, strict=True):

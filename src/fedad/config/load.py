@@ -23,6 +23,7 @@ class Point:
     """One combination of a sweep's values. Its name lists those that vary."""
 
     name: str
+    # Without Hydra's own keys, which a launcher adds back.
     overrides: tuple[str, ...]
     config: Config
 
@@ -91,7 +92,7 @@ def load_sweep(overrides: Sequence[str]) -> Sweep:
             composed = composer.compose(combination)
             if _preset_axes(composer, composed, axes):
                 raise ConfigError("A preset that is a sweep must be the only value of experiment.")
-            points.append(Point(name, tuple(composer.spell(combination)), parse(composed)))
+            points.append(Point(name, tuple(composed.hydra.overrides.task), parse(composed)))
         except ConfigError as error:
             raise ConfigError(f"{error}\nIn the job: {name}" if name else str(error)) from None
         if len(points) == 1:
