@@ -1,5 +1,6 @@
 """Pages of thumbnails, for checking by eye what the network will see."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -33,6 +34,14 @@ def pages(dataset: Dataset, config: Config) -> Iterator[Callable[[], Image.Image
         yield partial(_page, dataset, config, order[start : start + count], title)
 
 
+def read_row(array: np.ndarray, row: int) -> np.ndarray:
+    """A row of a cached array, read past its memory map, which would keep every row resident."""
+    assert isinstance(array, np.memmap) and array.filename
+    offset = array.offset + row * array.strides[0]
+    values = np.fromfile(array.filename, array.dtype, math.prod(array.shape[1:]), offset=offset)
+    return values.reshape(array.shape[1:])
+
+
 def picture(values: np.ndarray) -> Image.Image:
     """Intensities from 0 to 1 as an 8-bit image."""
     return Image.fromarray(np.rint(values.astype(np.float32) * 255).astype(np.uint8))
@@ -48,7 +57,9 @@ def _page(dataset: Dataset, config: Config, chosen: list[int], title: str) -> Im
     for position, row in enumerate(dataset.manifest.rows.loc[chosen].itertuples()):
         left, top = position % across * width, _TITLE + position // across * height
         is_flat = row.image.lower().endswith((*PICTURES, *DICOMS))
-        for i, (values, side) in enumerate(_panels(dataset.pixels.array[row.Index], config)):
+        for i, (values, side) in enumerate(
+            _panels(read_row(dataset.pixels.array, row.Index), config)
+        ):
             page.paste(_thumbnail(values), (left + i * _SIDE, top))
             if not is_flat and config.preprocess.slicer == "anatomical":
                 draw.text((left + i * _SIDE + 2, top + 2), side, 255, font)

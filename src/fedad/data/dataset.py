@@ -1,6 +1,6 @@
 """All that training needs of the data: read, checked, decoded and split."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -70,7 +70,15 @@ class Dataset:
 
 
 def load(config: Config) -> Dataset:
-    manifest = sources.read(config.data, features=config.backbone.reads_table)
+    return build(sources.read(config.data, features=config.backbone.reads_table), config)
+
+
+def build(
+    manifest: Manifest,
+    config: Config,
+    split: Callable[[Manifest, Sequence[str], Config], Cohort] = split,
+) -> Dataset:
+    """Decode and split what a source has read."""
     if problems := sorted(_unsuited(manifest, config)):
         raise DataError.listing(
             f"{config.data.table or manifest.root} does not suit these settings",

@@ -137,18 +137,14 @@ def _manifest(dataset: Dataset) -> pd.DataFrame:
 def _exports(dataset: Dataset, config: Config) -> Iterator[tuple[str, Writer]]:
     assert dataset.pixels
     array, rows = dataset.pixels.array, _manifest(dataset)
-    is_volume = config.view == "volume"
     names, origins = [], []
     for row in rows.index[rows["image"] != ""]:
         label, subject = (_file_name(rows.at[row, column]) for column in ("label", "subject"))
         for index in range(array.shape[1]):
-            ending = ".nii.gz" if is_volume else f"_slice-{index + 1}.png"
+            ending = ".nii.gz" if config.view == "volume" else f"_slice-{index + 1}.png"
             names.append(f"{_SLICES}/{label}/{subject}_row-{row + 2}{ending}")
             origins.append(row)
-            yield (
-                names[-1],
-                partial(_write_volume if is_volume else _write_slice, array[row, index]),
-            )
+            yield names[-1], partial(_write_image, array, row, index)
     yield "slices.csv", partial(_write_table, rows.loc[origins].assign(image=names))
 
 
@@ -157,24 +153,19 @@ def _file_name(text: str) -> str:
 
 
 def _write_table(table: pd.DataFrame, path: Path) -> None:
-    table.map(_inert).to_csv(path, index=False)
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula. Readers ignore the added tab."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@"))
-    return f"\t{value}" if is_formula and not cells.readings(str(value)) else value
+    table.map(cells.inert).to_csv(path, index=False)
 
 
 def _write_page(draw: Callable, path: Path) -> None:
     draw().save(path, compress_level=1)
 
 
-def _write_slice(values: np.ndarray, path: Path) -> None:
-    contact_sheet.picture(values).save(path, compress_level=1)
+def _write_image(array: np.ndarray, row: int, index: int, path: Path) -> None:
+    values = contact_sheet.read_row(array, row)[index]
+    if values.ndim == 2:
+        contact_sheet.picture(values).save(path, compress_level=1)
+        return
 
-
-def _write_volume(values: np.ndarray, path: Path) -> None:
     from nibabel import Nifti1Image
 
     from fedad.data.imaging.slicing import MNI_AFFINE

@@ -1,5 +1,6 @@
 import shutil
 
+import nibabel
 import numpy as np
 import pytest
 from PIL import Image
@@ -110,6 +111,22 @@ def test_prepare_replaces_only_its_own_files(study, tmp_path, write):
         prepare(study(f"data.table={output / 'manifest.csv'}"), output=output)
     with pytest.raises(ConfigError, match="holds other files"):
         prepare(study(), output=write("other/manifest.csv", "mine").parent)
+
+
+def test_volumes_are_exported_whole(study, write):
+    ball = np.sum((np.indices((12, 12, 12)) - 6) ** 2, axis=0, dtype=np.float32).clip(max=20)
+    nibabel.Nifti1Image(20 - ball, np.diag([9.0, 9, 9, 1])).to_filename(write("study/v.nii"))
+    edits = {(row, 0): "" for row in range(2, 25)} | {(25, 0): "v.nii"}
+    prepared = prepare(study("view=volume", "backbone=multi_input", edits=edits), export=True)
+    volume = nibabel.load(prepared.path / "slices/AD/p23_row-25.nii.gz")
+    assert nibabel.aff2axcodes(volume.affine) == ("R", "A", "S")
+    assert volume.get_fdata().max() == 1
+    np.testing.assert_array_equal(volume.get_fdata(), prepared.dataset.pixels.array[-1, 0])
+
+
+def test_synthetic_data_is_marked(tmp_path):
+    summary = prepare(load(["backbone=mlp"]), output=tmp_path).summary
+    assert summary.startswith("260 people, 548 scans, all synthetic")
 
 
 def test_the_command_exits_with_2_for_bad_data(study, tmp_path, capsys):

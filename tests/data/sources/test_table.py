@@ -105,6 +105,7 @@ def test_numeric_labels_from_the_command_line_match_any_spelling(study, tmp_path
 def test_one_class_is_refused(study):
     with pytest.raises(DataError, match="Every row has the label 'CN'"):
         study(names=("CN", "cn"))
+    assert study(names=("CN", "cn"), classes=("CN", "AD"), partial=True).classes == ("CN", "AD")
 
 
 @pytest.mark.parametrize("feature", ["Label", "subject", "image"])

@@ -14,8 +14,11 @@ from fedad.data.manifest import Manifest
 from fedad.data.sources.listing import finish
 
 
-def read(data: Data, *, features: bool = True) -> Manifest:
-    """Without `features`, no fault in them can stop a model that reads only images."""
+def read(data: Data, *, features: bool = True, partial: bool = False) -> Manifest:
+    """Without `features`, no fault in them can stop a model that reads only images.
+
+    `partial` data, such as one site's share, may lack some of the classes.
+    """
     if data.name == "demo":
         check_features(data, {})
         return import_module("fedad.data.demo").manifest(data)
@@ -23,4 +26,4 @@ def read(data: Data, *, features: bool = True) -> Manifest:
     check_features(data, source.BARRED)
     if not features:
         data = replace(data, features=(), categorical=())
-    return finish(source.read(data), data)
+    return finish(source.read(data), data, partial)

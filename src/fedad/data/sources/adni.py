@@ -139,7 +139,7 @@ def _labels(
         found.append(label)
         reasons.append(reason)
     counts = "; ".join(f"{count:,} by {origin}" for origin, count in origins.most_common())
-    notes.append(f"Scans labelled: {counts}.")
+    notes.append(f"Scans labelled, before any choice of classes: {counts}.")
     return found, reasons
 
 

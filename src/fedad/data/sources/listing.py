@@ -44,7 +44,7 @@ class Listing:
         self.problems = [problem for problem in self.problems if problem[0] not in reasons.index]
 
 
-def finish(listing: Listing, data: Data) -> Manifest:
+def finish(listing: Listing, data: Data, partial: bool) -> Manifest:
     chosen = _chosen(data)
     if listing.rows.empty:
         raise DataError.listing(
@@ -76,12 +76,13 @@ def finish(listing: Listing, data: Data) -> Manifest:
         )
 
     found = labels.order(people)
-    if absent := [name for name in chosen if name not in people]:
+    absent = [name for name in chosen if name not in people]
+    if absent and (listing.rows.empty or not partial):
         raise DataError(
             f"data.classes lists {some(absent)}, which no row has. "
             f"The labels are {', '.join(found)}."
         )
-    if len(found) < 2:
+    if len(found) < 2 and not partial:
         raise DataError(f"Every row has the label '{found[0]}': there is nothing to tell apart.")
 
     rows = listing.rows
