@@ -44,7 +44,7 @@ def _check(point: Point, elsewhere: bool) -> Path:
         # A cluster's login node need not have the GPUs that its jobs ask for.
         if not elsewhere:
             Hardware.choose(point.config)
-        return pipeline.check(point.config)
+        return pipeline.locate(point.config)
     except FedadError as error:
         if not point.name:
             raise
