@@ -1,5 +1,6 @@
 """Sweeps: check every job, run those that are missing, and account for each."""
 
+import gc
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,11 +54,17 @@ def _check(point: Point, elsewhere: bool) -> Path:
 
 def _in_turn(jobs: Sequence[Job]) -> list[str | None]:
     errors = []
-    for number, job in enumerate(jobs, 1):
-        say(f"\nJob {number}/{len(jobs)}: {job.name}")
-        errors.append(job.run(echo=True))
-        if errors[-1]:
-            say(f"Failed: {errors[-1]}")
+    try:
+        for number, job in enumerate(jobs, 1):
+            say(f"\nJob {number}/{len(jobs)}: {job.name}")
+            errors.append(job.run(echo=True))
+            if errors[-1]:
+                say(f"Failed: {errors[-1]}")
+            if number == 1:
+                # All is imported by now. Walking it again would cost each job a quarter second.
+                gc.freeze()
+    finally:
+        gc.unfreeze()
     return errors
 
 
