@@ -65,6 +65,17 @@ def test_statistics_reach_the_global_model_and_frozen_stages_never_change(make_l
         assert not torch.equal(state.weights[stem + name], before[stem + name])
 
 
+def test_statistics_are_those_of_the_round_and_not_of_the_starting_weights(make_loop):
+    loop = make_loop("backbone=mlp", "backbone.table.batch_norm=true", "clients=1", rows=5)
+    seen = []
+    loop.model.network.table[1].register_forward_pre_hook(lambda _, x: seen.append(x[0].detach()))
+    start = loop.start()
+    start.weights["table.1.running_mean"].fill_(3.0)
+    weights = loop.advance(start).weights
+    assert_close(weights["table.1.running_mean"], seen[0].mean(0), atol=1e-5, rtol=0)
+    assert_close(weights["table.1.running_var"], seen[0].var(0), atol=1e-5, rtol=0)
+
+
 def test_fedbn_clients_start_from_their_own_norms(make_loop):
     loop = make_loop("agg=fedbn", rows=4)
     first, name = loop.advance(loop.start()), "images.resnet18.network.layer3.0.bn2.weight"

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from fedad.config import Config
@@ -11,6 +11,7 @@ from fedad.errors import RunError
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, size_in_bytes
 from fedad.seeds import derive_seed, generator
+from fedad.training import statistics
 from fedad.training.aggregators import Aggregator, Round
 from fedad.training.averaging import aggregate
 from fedad.training.messages import Task, Update
@@ -97,8 +98,11 @@ class Loop:
             for position, client in chosen
         )
         tally = _Tally(number, self.model, self.federation.sizes)
-        updates = tally.watch(self.federation.train(map(tally.send, tasks)), between_clients)
-        weights, memory, kept = aggregate(self.method, now, updates)
+        updates = (
+            _refreshed(update, state.weights | personal.get(update.client, {}))
+            for update in self.federation.train(map(tally.send, tasks))
+        )
+        weights, memory, kept = aggregate(self.method, now, tally.watch(updates, between_clients))
         weights |= {name: tally.latest[name].clone() for name in shared}
 
         scores = self.federation.validate(weights, self.personal(kept))
@@ -159,6 +163,10 @@ class _Tally:
             self.present.add(update.client)
             self.latest = update.weights
             yield update
+
+
+def _refreshed(update: Update, start: Tensors) -> Update:
+    return replace(update, weights=update.weights | statistics.of_this_round(update.weights, start))
 
 
 def _require_finite(loss: float | None, what: str) -> None:
