@@ -136,7 +136,7 @@ class _Experiment:
 
         personal = loop.personal(best.kept) if config.setting == "federated" else {}
         whole = simulation.model.network.state_dict() | best.weights
-        models = {owner: whole, **personal}
+        models = dict([(owner, whole), *personal.items()])
         stored.save(self.folder, models, clients, self.dataset.manifest.classes, simulation.encoder)
         probabilities = simulation.predict(best.weights, personal, self.test_rows)
         rows = np.concatenate(list(self.test_rows.values()))

@@ -24,7 +24,9 @@ def through(trunk, maps):
 def test_the_stages_are_the_whole_timm_network(name):
     trunk, images = Trunk(name, "none", volumetric=False), torch.randn(2, 1, 32, 32)
     maps = through(trunk, images)
-    assert torch.equal(maps, trunk.network.forward_features(images))
+    original = timm.create_model(name, in_chans=1, num_classes=0).eval()
+    original.load_state_dict(trunk.network.state_dict())
+    assert torch.equal(maps, original.forward_features(images))
     assert maps.shape[1] == trunk.widths["stage4"]
 
 

@@ -1,8 +1,11 @@
 """ResNets and DenseNets from timm, seen as the same five stages."""
 
 import difflib
+from typing import Any
 
 import timm
+import torch
+from timm.models.densenet import DenseBlock
 from torch import Tensor, nn
 
 from fedad.config import STAGES
@@ -28,10 +31,28 @@ class Trunk(nn.Module):
         starting_weights.load(self.network, name, weights)
         if volumetric:
             inflate(self.network, name)
+        for path, block in list(self.network.named_modules()):
+            if isinstance(block, DenseBlock):
+                self.network.set_submodule(path, _GrowingBlock(dict(block.items())))
         self.stages = _group(self.network)
 
     def forward(self, maps: Tensor, stage: str) -> Tensor:
         return self.stages[stage](maps)
+
+
+class _GrowingBlock(nn.ModuleDict):
+    """A dense block that appends to one tensor.
+
+    timm joins all earlier maps anew for each layer, so its backward pass adds a gradient per
+    pair of layers. This computes the same with one addition per layer.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        layer: Any
+        for layer in self.values():
+            grown = layer.conv2(layer.norm2(layer.conv1(layer.norm1(maps))))
+            maps = torch.cat([maps, grown], dim=1)
+        return maps
 
 
 def check_name(name: str) -> None:
