@@ -9,11 +9,14 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn import metrics as sk
+from sklearn.calibration import calibration_curve
 
 from fedad.errors import RunError
+from fedad.results.metrics import above_chance
 from fedad.results.report import compare, plots, tables
 from fedad.results.report.effects import choices, effects
 from fedad.results.report.methods import paragraph
+from fedad.results.report.sections import chapter
 from fedad.results.report.study import collect
 from fedad.results.run import Run
 
@@ -40,6 +43,10 @@ def test_what_follows_from_a_choice_is_not_a_factor(write):
     assert study.followers == dict.fromkeys(["agg.mu", "optimizer", "lr"], "agg.name")
     assert [len(group.trials) for group in study.groups] == [2, 2, 2]
     assert ["SCAFFOLD", "optimizer=sgd, lr=0.01"] in tables.followers(study).body
+    warning = (
+        "The effect of the aggregator includes that of optimizer and lr, which changed with it."
+    )
+    assert warning in chapter(study, figures=False).findings
 
     write(agg=PROX | {"mu": 1.0})
     study = only_study(write)
@@ -138,6 +145,12 @@ def test_the_swap_test_is_mcnemars_for_one_scan_a_person():
     assert 2.0**-59 <= compare.swap_test([np.ones(60)])[0] < 1e-12
 
 
+def test_a_constant_answer_is_never_above_chance():
+    averaged = np.nextafter(1 / 3, 1)
+    assert not above_chance([averaged, averaged], classes=3)
+    assert above_chance([0.334, 0.5], classes=3)
+
+
 def test_holm_by_hand():
     corrected = compare.holm(np.array([0.04, 0.01, 0.03, 0.6]))
     assert corrected == pytest.approx([0.09, 0.04, 0.09, 0.6])
@@ -171,8 +184,6 @@ def test_a_damaged_run_is_listed_whatever_the_damage(write):
 
 
 def test_curves_match_scikit_learn(write):
-    from sklearn.calibration import calibration_curve
-
     write(classes=("CN", "AD"), people=400)
     ((scored, _),) = only_study(write).groups[0].repeats
     grid, score = np.linspace(0, 1, 20001), scored.probabilities[:, 1]

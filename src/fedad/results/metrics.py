@@ -5,6 +5,7 @@ A class that occurs and is never predicted has precision 0. Of two classes, the 
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -90,6 +91,11 @@ def interval(draws: np.ndarray, people: int) -> list[float] | None:
     if people < FEWEST_PEOPLE or not defined.size:
         return None
     return np.quantile(defined, [0.025, 0.975]).tolist()
+
+
+def above_chance(interval: Sequence[float], classes: int) -> bool:
+    """Whether an interval of balanced accuracy clears chance by more than a rounding error."""
+    return interval[0] > 1 / classes + 1e-9
 
 
 def _weighted(labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> Draws:

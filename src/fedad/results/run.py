@@ -14,7 +14,8 @@ import pandas as pd
 from fedad.errors import DataError
 
 FORMAT = 1
-# A job that died before its first write has no result.json, and is known by its name alone.
+# A job that died before its first write has no result.json, and is known by its name.
+_BEGUN = {"config.yaml", "train.log"}
 _RUN_NAME = re.compile(r".+-s\d+(-f\d)?-[0-9a-f]{10}")
 
 
@@ -35,7 +36,7 @@ class Run:
             real = Path(parent).resolve()
             if real in seen:
                 children.clear()
-            elif "result.json" in files or (files and _RUN_NAME.fullmatch(real.name)):
+            elif "result.json" in files or (_RUN_NAME.fullmatch(real.name) and _BEGUN & set(files)):
                 found.append(cls(parent))
             seen.add(real)
             children[:] = sorted(name for name in children if not name.startswith("."))

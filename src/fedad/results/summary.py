@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedad.results.metrics import NAMES
+from fedad.results.metrics import NAMES, above_chance
 from fedad.results.run import Run
 from fedad.results.wording import count, estimate, marks, natural, number
 
@@ -67,7 +67,7 @@ def _places(result: Mapping[str, Any]) -> list[str]:
 def _warnings(result: Mapping[str, Any]) -> list[str]:
     lines = [_WARNINGS[mark] for mark in marks(result)]
     interval = result["intervals"]["balanced_accuracy"]
-    if interval and interval[0] <= result["baseline"]["balanced_accuracy"]:
+    if interval and not above_chance(interval, len(result["classes"])):
         lines.insert(0, "Balanced accuracy is not clearly above chance.")
     return lines
 

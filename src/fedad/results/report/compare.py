@@ -35,9 +35,9 @@ class Comparison:
     def cells(self) -> Row:
         return {
             "Bal. accuracy difference": self.difference.estimate("balanced_accuracy", "+z.3f"),
-            "AUC difference": self.difference.estimate("auc", "+z.3f"),
             "p": Number(self.p, least=0.001),
             "Verdict": self.verdict,
+            "AUC difference": self.difference.estimate("auc", "+z.3f"),
         }
 
 

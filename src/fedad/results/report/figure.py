@@ -107,7 +107,8 @@ def short(name: str, most: int = 18) -> str:
     return name if len(name) <= most else f"{name[: most // 2 - 1]}...{name[2 - most // 2 :]}"
 
 
-def slant(labels: Sequence[str]) -> dict[str, Any]:
+def slant(labels: Sequence[str], room: int = 27) -> dict[str, Any]:
     """Text options that keep a panel's tick labels from running into each other."""
-    crowded = max(map(len, labels), default=0) * len(labels) > 27
-    return {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    crowded = max(map(len, labels), default=0) * len(labels) > room
+    angle = 35 if len(labels) <= 6 else 70
+    return {"rotation": angle, "ha": "right", "rotation_mode": "anchor"} if crowded else {}

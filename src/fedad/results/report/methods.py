@@ -23,8 +23,8 @@ class _Configurations:
     def where(self, key: str, holds: Callable[[Hashable], bool] = bool) -> "_Configurations":
         return _Configurations([one for one in self.members if holds(one.get(key))])
 
-    def either(self, key: str) -> str:
-        return _either(factors.shown(key, one[key]) for one in self.members if key in one)
+    def either(self, key: str, word: str = "or") -> str:
+        return _either((factors.shown(key, one[key]) for one in self.members if key in one), word)
 
     def qualified(self, clause: str, key: str, holds: Callable[[Hashable], bool] = bool) -> str:
         """The clause if it is true of any configuration, limited if it is not true of all."""
@@ -38,7 +38,7 @@ class _Configurations:
             return ""
         names = {one.get("backbone.name") for one in some.members}
         if len(self.where("backbone.name", names.__contains__).members) == len(some.members):
-            return f" (for {some.either('backbone.name').replace(' or ', ' and ')})"
+            return f" (for {some.either('backbone.name', 'and')})"
         return " (in some configurations)"
 
 
@@ -77,7 +77,7 @@ def _models(study: Study, every: _Configurations) -> list[str]:
                 "none" if "not pretrained" in group.marks else group.settings["backbone.weights"]
             )
             origins.setdefault(starts.get(str(weights), "given weights"), []).append(group.settings)
-    sentences = [f"The model was {every.either('backbone.name')}."]
+    sentences = [f"We evaluated {every.either('backbone.name', 'and')} models."]
     if images:
         start = _list([text + images.limit(_Configurations(own)) for text, own in origins.items()])
         shapes = _either(

@@ -76,7 +76,7 @@ def effects(study: Study, found: Mapping[str, Sequence[Level]]) -> Figure | None
             )
             for value in values
         ]
-        axes.set_xticks(range(len(values)), labels, **slant(labels))
+        axes.set_xticks(range(len(values)), labels, **slant(labels, 27 if len(panels) > 1 else 45))
         axes.set(xlabel=factors.title(factor), xlim=(-0.5, len(values) - 0.5))
         axes.axhline(1 / len(study.facts.classes), **GUIDE)
     limits = [limit for axes in sheet.axes for limit in axes.get_ylim()]
@@ -140,7 +140,8 @@ def roc(study: Study) -> Figure | None:
         _unit_square(axes, "1 - specificity", "Sensitivity")
         axes.set_title(f"{short(classes[code])} vs {short(classes[0]) if codes == [1] else 'rest'}")
     sheet.legend([sheet.label(group) for group in groups])
-    return sheet.finish("roc", f"ROC curves on test data.{study.pooling}")
+    some = f", for the first {_MOST_PANELS} classes" * (len(classes) > _MOST_PANELS)
+    return sheet.finish("roc", f"ROC curves on test data{some}.{study.pooling}")
 
 
 def calibration(study: Study) -> Figure | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fedad.results.metrics import above_chance
 from fedad.results.report import factors, matrices, methods, plots, tables
 from fedad.results.report.compare import NOISE, Comparison, against_best, choose
 from fedad.results.report.effects import Level, choices, effects
@@ -85,7 +86,7 @@ def chapter(study: Study, figures: bool) -> Chapter:
         Section("Notes on the data", list(study.facts.notes), folded=True),
         Section("Every run", [tables.runs(study)], folded=True),
     ]
-    findings = [_headline(study), _rivals(pairs), *_effects(found)]
+    findings = [_headline(study), _rivals(pairs), *_effects(found), *_confounders(study)]
     if pairs and len(study.trials) == len(study.groups):
         findings.append("Each configuration ran once, so the luck of training is not measured.")
     if not figures:
@@ -97,12 +98,12 @@ def chapter(study: Study, figures: bool) -> Chapter:
 def _headline(study: Study) -> str:
     best = choose(study.groups)
     score = best.evidence.estimate("balanced_accuracy")
-    chance = 1 / len(study.facts.classes)
+    classes = len(study.facts.classes)
     lead = "Best on validation data: " * (len(study.groups) > 1)
     verdict = ""
     if score.interval:
-        above = "above" if score.interval[0] > chance else "not clearly above"
-        verdict = f", which is {above} chance ({chance:.3f})"
+        above = "above" if above_chance(score.interval, classes) else "not clearly above"
+        verdict = f", which is {above} chance ({1 / classes:.3f})"
     return f"{lead}{tables.described(study, best)}. Test balanced accuracy is {score}{verdict}."
 
 
@@ -110,7 +111,8 @@ def _rivals(pairs: Sequence[tuple[Group, Group, Comparison]]) -> str:
     verdicts = [comparison.verdict for _, _, comparison in pairs]
     if not verdicts:
         return ""
-    lead = f"Of {count(len(verdicts), 'comparison')} with the best on validation data"
+    compared = count(len(verdicts), "comparison")
+    lead = f"Of {compared} of balanced accuracy with the best on validation data"
     counts = [
         f"{amount} {'is' if amount == 1 else 'are'} {verdict}"
         for verdict in (NOISE, "worse", "better", "undefined")
@@ -132,8 +134,23 @@ def _effects(found: Mapping[str, Sequence[Level]]) -> list[str]:
         if verdicts == {NOISE}:
             quiet.append(factors.noun(factor))
     if quiet:
-        sentences.append(f"Every difference due to {series(quiet, 'or')} is within noise.")
+        sentences.append(
+            f"Differences in balanced accuracy due to {series(quiet, 'or')} are within noise."
+        )
     return sentences
+
+
+def _confounders(study: Study) -> list[str]:
+    """Settings that a reader would not guess had changed: agg.mu is no surprise, but lr is."""
+    linked: dict[str, list[str]] = {}
+    for key, leader in study.followers.items():
+        if key.partition(".")[0] != leader.partition(".")[0]:
+            linked.setdefault(leader, []).append(key)
+    return [
+        f"The effect of {factors.noun(leader)} includes that of {series(keys)}, which changed "
+        "with it."
+        for leader, keys in linked.items()
+    ]
 
 
 def _effect(level: Level) -> str:

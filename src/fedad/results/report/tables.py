@@ -150,7 +150,8 @@ def sites(study: Study) -> Table:
 def cross_site(study: Study, groups: Sequence[Group]) -> Table:
     rows = []
     for group in groups:
-        assert group.cross_site is not None
+        if group.cross_site is None or group.clients > _MOST_SITES:
+            continue
         scores = group.cross_site.to_dict("index")
         for pair in sorted(scores, key=lambda names: [natural(name) for name in names]):
             row = study.cells(group) | {"Trained on": pair[0], "Tested on": pair[1]}
