@@ -37,6 +37,11 @@ _LAUNCHER_EXTRAS = {
     "submitit_slurm": "slurm",
 }
 
+# ${if_equal:A,B,THEN,ELSE} lets a default hold only while another setting has a certain value.
+OmegaConf.register_new_resolver(
+    "if_equal", lambda a, b, then, otherwise: then if a == b else otherwise, replace=True
+)
+
 
 class Composer:
     """Hydra's public `compose` needs its one global instance, so this holds a loader of its own."""

@@ -79,9 +79,11 @@ class Head(nn.Module):
         if features:
             self.register_buffer("center", torch.zeros(features))
             self.register_buffer("scale", torch.ones(features))
-            self.image = nn.Sequential(
-                Dropout(backbone.dropout), nn.Linear(features, self.branch_width)
-            )
+            linear = nn.Linear(features, self.branch_width)
+            if backbone.standardize and not joins:
+                # This is logistic regression, which would carry a random start along as noise.
+                nn.init.zeros_(linear.weight)
+            self.image = nn.Sequential(Dropout(backbone.dropout), linear)
         branches = 2 if features else 1
         self.join = nn.Linear(branches * self.branch_width, classes) if joins else None
 
