@@ -121,7 +121,16 @@ def describe(name: str, job: Job, comparison: Comparison) -> str:
         + ("the rounds.\n" if timed > 1 else "the clients' turns.\n"),
         table(header, rows),
     ]
-    if parts := contenders["fedad"].parts:
+    flowers = [contender for contender in contenders if contender.startswith("flower")]
+    if len(flowers) > 1:
+        best = min(flowers, key=lambda flower: median(contenders[flower].seconds))
+        lines.append(f"\nFlower's best setting is the one to compare with: {best}.")
+    parts = contenders["fedad"].parts
+    if on_gpu:
+        lines.append(
+            f"\nWaiting for checkpoints takes {parts['checkpoints']:.1%} of fedad's round."
+        )
+    else:
         shares = ", ".join(f"{part} {share:.1%}" for part, share in parts.items())
         lines.append(f"\nOf fedad's round: {shares}; together {sum(parts.values()):.1%}.")
     return "\n".join(lines)

@@ -19,8 +19,7 @@ from fedad.training.learner import Learner
 from fedad.training.rounds import Loop
 from fedad.training.wire import Wire
 
-# No function here calls another. Checkpoints are written while the next round trains, and count
-# in full all the same.
+# No function here calls another.
 _PARTS: dict[str, list[tuple[object, str]]] = {
     "splitting": [(Wire, "pack"), (Wire, "unpack")],
     "aggregation": [(Learner, "begin"), (RunningMean, "add"), (RunningMean, "finish")],
@@ -58,6 +57,8 @@ class _Watcher:
         self.parameters = 0
 
     def advance(self, real: Callable[..., Any], loop: Loop, *args: Any, **kwargs: Any) -> Any:
+        if self.rounds:  # the gap goes to copying a checkpoint and waiting for the one before
+            self._spend("checkpoints", time.perf_counter() - self.rounds[-1].ended)
         state = real(loop, *args, **kwargs)
         self.now.ended = time.perf_counter()
         self.rounds.append(self.now)
@@ -79,10 +80,16 @@ class _Watcher:
             self.now.evaluated += len(batch["labels"])
 
     def stopwatch(self, part: str) -> Callable[..., Any]:
+        # Checkpoints are written beside the next round, which loses only the CPU time they take.
+        clock = time.thread_time if part == "checkpoints" else time.perf_counter
+
         def timed(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
+            started = clock()
             result = real(*args, **kwargs)
-            self.now.parts[part] = self.now.parts.get(part, 0) + time.perf_counter() - started
+            self._spend(part, clock() - started)
             return result
 
         return timed
+
+    def _spend(self, part: str, seconds: float) -> None:
+        self.now.parts[part] = self.now.parts.get(part, 0) + seconds

@@ -20,7 +20,7 @@ class Job(Struct):
 
     @property
     def short_warm_up(self) -> bool:
-        """Whether one client shows a peer every shape of batch, on a CPU that has no time to lose."""
+        """On a CPU, where rounds are long, one client can show a peer every shape of batch."""
         images = bool(self.settings["backbone"]["networks"])
         return images and self.settings["device"] == "cpu" and len(set(self.samples)) == 1
 
