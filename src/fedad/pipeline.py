@@ -24,14 +24,8 @@ from fedad.training.rounds import Loop
 from fedad.training.simulation import Share, Simulation
 
 
-def check(config: Config) -> None:
-    """Refuse what would stop the run before its first round."""
-    Hardware.choose(config)
-    locate(config)
-
-
 def locate(config: Config) -> Path:
-    """The run's folder, which is the same on any machine."""
+    """The run's folder, which is the same on any machine. Bad data or settings are refused."""
     check_model(config)
     return _Experiment(config, datasets.load(config)).folder
 

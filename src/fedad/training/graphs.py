@@ -11,10 +11,11 @@ Result = TypeVar("Result")
 
 
 class Replayed(Generic[Result]):
-    """Calls `step` the first time that it meets a shape of batch, and replays it from then on.
+    """Calls `step` for the first batch with given entries, and replays a graph per shape after.
 
     `step` must change tensors only in place, and return the same for all batches of one shape.
     The first call is real work and also the warm-up that capturing needs, so nothing is undone.
+    Warming up each shape as well would hold the activations' memory twice.
     """
 
     def __init__(
@@ -24,13 +25,13 @@ class Replayed(Generic[Result]):
         self.generators = generators
         # No graph's scratch memory outlives its step, so all of them can share one pool.
         self.pool = torch.cuda.graph_pool_handle()
-        self.seen: set[tuple[object, ...]] = set()
+        self.seen: set[tuple[str, ...]] = set()
         self.graphs: dict[tuple[object, ...], tuple[torch.cuda.CUDAGraph, Tensors, Result]] = {}
 
     def __call__(self, batch: Tensors) -> Result:
         shape = tuple((name, tensor.shape) for name, tensor in batch.items())
-        if shape not in self.seen:
-            self.seen.add(shape)
+        if tuple(batch) not in self.seen:
+            self.seen.add(tuple(batch))
             return self.step(batch)
         if shape not in self.graphs:
             self.graphs[shape] = self._capture(batch)

@@ -84,7 +84,7 @@ class Loop:
             kept=state.kept,
             norms=self.model.norms,
         )
-        chosen, personal = self._choose(number), self.personal(state.kept)
+        chosen, personal = self.choose(number), self.personal(state.kept)
         tasks = (
             Task(
                 round=number,
@@ -126,7 +126,7 @@ class Loop:
         total = sum(sizes.values())
         return {client: size / total for client, size in sizes.items()}
 
-    def _choose(self, number: int) -> list[tuple[int, str]]:
+    def choose(self, number: int) -> list[tuple[int, str]]:
         """The round's clients with their positions. Under SplitFed v2 their order is random too."""
         clients = list(enumerate(self.federation.sizes))
         count = max(1, math.floor(self.config.fraction * len(clients) + 0.5))
