@@ -88,7 +88,9 @@ def _notes(run: Run, client: str | None, table: pd.DataFrame) -> list[str]:
     used = share(table["trained_on"].isin(["yes", "validation"]))
     unknown = share(table["trained_on"] == "unknown")
     incomplete = share(table["missing"] != "")
-    why = "the run's list of people stayed at its sites" if run.cohort is None else "they name no ID"
+    why = (
+        "the run's list of people stayed at its sites" if run.cohort is None else "they name no ID"
+    )
     notes = {
         f"The model was trained or validated on the people in {used}: see trained_on.": used,
         f"Cannot tell if the model was trained on the people in {unknown}: {why}.": unknown,
