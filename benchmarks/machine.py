@@ -36,7 +36,8 @@ def _matrix_rate(hardware: Hardware) -> float:
         lambda: torch.mm(left, right, out=product),
         lambda: torch.conv2d(maps, right[:, :, None, None]),
     )
-    times, deadline = [], time.perf_counter() + _SECONDS
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
     while len(times) < 3 * len(ways) or time.perf_counter() < deadline:
         for multiply in ways:
             started = time.perf_counter()

@@ -32,7 +32,7 @@ def prepare(jobs: dict[str, Job]) -> tuple[Machine, dict[str, Job]]:
         job.settings = msgspec.to_builtins(config) | {"device": hardware.device.type}
         job.precision = hardware.precision
         arrays = _plain(cohort(job, config), config)
-        np.savez(Path(job.folder, "data.npz"), **arrays)
+        np.savez(Path(job.folder, "data.npz"), **arrays)  # type: ignore[arg-type]
         job.flops = _flops(job, arrays)
     precisions = {"fp32", *(job.precision for job in jobs.values())}
     return machine.measure(hardware.device, precisions), jobs

@@ -60,7 +60,7 @@ def run(job: Job, cpus: int) -> Outcome:
     resources = {"num_cpus": cpus, "num_gpus": cpus / cores * (trainer.device.type == "cuda")}
     backend = {"client_resources": resources, "init_args": {"num_cpus": cores}}
     with _watch_memory() as sizes:
-        run_simulation(server, client, len(job.samples), backend_config=backend)  # type: ignore[arg-type]
+        run_simulation(server, client, len(job.samples), backend_config=backend)
     return Outcome(rounds, trainer.parameters, trainer.precision, memory=max(sizes))
 
 

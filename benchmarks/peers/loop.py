@@ -36,7 +36,7 @@ class Trainer:
         self.parameters = sum(p.numel() for p in self.trainable)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         if tuned and "images" in arrays:
-            self.model.to(memory_format=_CHANNELS_LAST[arrays["images"].ndim + 1])  # type: ignore[call-overload]
+            self.model.to(memory_format=_CHANNELS_LAST[arrays["images"].ndim + 1])
             torch.backends.cudnn.benchmark = True
 
         # On a CPU, workers would only take cores from the network.
