@@ -1,9 +1,9 @@
 """`fedad deploy`: the same experiment on separate sites."""
 
 import argparse
+import math
 import os
 import sys
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -121,10 +121,7 @@ def _site(options: argparse.Namespace, overrides: list[str]) -> None:
     rows = holdings.read(local.data, kit.card.name).rows
     kind = "synthetic " * (local.data.name == "demo")
     say(f"Site {kit.card.name} has {len(rows)} {kind}scans of {rows['subject'].nunique()} people.")
-    if not kit.reaches_server():
-        say(f"Waiting for the server at {kit.address}.")
-        while not kit.reaches_server():
-            time.sleep(2)
+    kit.await_server(math.inf)
     _become(*process, f"Connected to {kit.address}, and waiting for jobs.")
 
 

@@ -4,7 +4,7 @@ import io
 import shutil
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,11 @@ from fedad.deploy.job import Job
 from fedad.deploy.local import Local
 from fedad.deploy.messages import Fault
 from fedad.deploy.site import Site
-from fedad.errors import FedadError
+from fedad.errors import FedadError, RunError
 
 _LONGEST_CALL = 30 * 86_400.0
-_CHECKS_PER_TIMEOUT = 5
+_TRIES = 5
+_SECONDS_BETWEEN_CHECKS = 5.0
 
 
 class SiteApp:
@@ -59,10 +60,15 @@ class SiteApp:
 
 
 class ServerApp:
+    def __init__(self) -> None:
+        self._calls: dict[str, Future[bytes]] = {}
+        self._silent: set[str] = set()
+
     @collab.main
     def run(self) -> None:
         """The job's folder goes back to whoever submitted it, with the run and the outcome."""
         workspace, job_id = collab.workspace, collab.fl_ctx.get_job_id()
+        self._abort = collab.context.abort_signal
         folder = Path(workspace.get_run_dir(job_id))
         console.file = transcript = _Transcript()  # type: ignore[assignment]
         collab.fl_ctx.get_engine().register_app_command(
@@ -72,8 +78,13 @@ class ServerApp:
         try:
             job_file = Path(workspace.get_app_config_dir(job_id)) / package.JOB
             job = msgspec.json.decode(job_file.read_bytes(), type=Job)
-            proxies = collab.get_clients(list(job.sites))
-            channels = {site.name: partial(_call, site, job.timeout) for site in proxies}
+            channels = {
+                site.name: partial(self._call, site, job.timeout) for site in collab.clients
+            }
+            if missing := sorted(set(job.sites) - set(channels)):
+                raise RunError(
+                    f"A job starts with all its sites, and {', '.join(missing)} did not."
+                )
             self._coordinator = Coordinator(job, Local.inherited(), channels)
             path = self._coordinator.run().path
             run = shutil.copytree(path, folder / path.name).name
@@ -84,31 +95,47 @@ class ServerApp:
         outcome = package.Outcome(transcript.getvalue(), run, error, status)
         (folder / package.OUTCOME).write_bytes(msgspec.json.encode(outcome))
         print(error or f"Run folder: {path}")  # for the server's terminal only
+        if not all(call.done() for call in self._calls.values()):
+            # FLARE would wait for a lost site's answer before it ends the job.
+            self._abort.trigger(True)
 
     @collab.publish
     def exchange(self, frame: bytes) -> bytes:
         return self._coordinator.exchange(collab.caller, frame)
 
+    def _call(self, site: Any, timeout: float, frame: bytes) -> bytes:
+        """Wait for as long as the site says that it is working, since a round can take hours.
 
-def _call(site: Any, timeout: float, frame: bytes) -> bytes:
-    """Wait for as long as the site says that it is working, since a round can take hours.
-
-    A call to a dead site raises nothing until its own time runs out.
-    """
-    pool = ThreadPoolExecutor(1)
-    call = pool.submit(lambda: site(timeout=_LONGEST_CALL).answer(frame))
-    pool.shutdown(wait=False)
-    heard, pause = time.monotonic(), timeout / _CHECKS_PER_TIMEOUT
-    while not wait([call], pause).done:
-        if (left := heard + timeout - time.monotonic()) <= 0:
-            raise Fault(f"it was silent for {timeout:g} seconds (--timeout)")
-        with suppress(CollabCallError):
-            if site(timeout=left).working():
-                heard = time.monotonic()
-    try:
-        return call.result()
-    except CollabCallError as error:
-        raise Fault(f"it cannot be reached ({error.cause})") from None
+        A call to a dead site raises nothing until its own time runs out.
+        """
+        pool = ThreadPoolExecutor(1)
+        call = self._calls[site.name] = pool.submit(
+            lambda: site(timeout=_LONGEST_CALL).answer(frame)
+        )
+        pool.shutdown(wait=False)
+        heard, patience = time.monotonic(), timeout / _TRIES
+        try:
+            while not wait([call], min(patience, _SECONDS_BETWEEN_CHECKS)).done:
+                if time.monotonic() - heard > timeout:
+                    raise Fault(f"it was silent for {timeout:g} seconds (--timeout)")
+                self._silent.add(site.name)
+                with suppress(CollabCallError):
+                    if site(timeout=patience).working():
+                        heard = time.monotonic()
+                    self._silent.discard(site.name)
+            answer = call.result()
+        except (CollabCallError, RunAborted) as error:
+            if not self._abort.triggered:
+                raise Fault(f"it cannot be reached ({error})") from None
+            silent = f", while {', '.join(sorted(self._silent))} did not answer" * bool(
+                self._silent
+            )
+            raise RunError(
+                f"FLARE stopped the job{silent}. It does so on request, and when a site's job "
+                "process dies or the site restarts. Repeat the command to resume."
+            ) from None
+        self._silent.discard(site.name)
+        return answer
 
 
 class _Transcript(io.StringIO):

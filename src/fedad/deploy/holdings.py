@@ -16,6 +16,7 @@ from fedad.data.dataset import Dataset
 from fedad.data.features import Summary, summarize
 from fedad.data.manifest import COLUMNS, Manifest
 from fedad.errors import DataError
+from fedad.seeds import digest
 
 
 def kit_name(site: str) -> str:
@@ -51,6 +52,12 @@ def load(config: Config, name: str) -> Dataset:
         return Cohort(rows.assign(role=roles[found.of_row], client=name), (name,), found.notes)
 
     return datasets.build(read(config.data, name), config, split)
+
+
+def identity(dataset: Dataset) -> str:
+    """Unlike `Dataset.id`, the same when two sites have been given the same rows."""
+    rows = dataset.cohort.rows
+    return digest(sorted(zip(rows["subject"], rows["label"], dataset.fingerprints, strict=True)))
 
 
 def headcount(dataset: Dataset, rows: np.ndarray) -> int:

@@ -4,15 +4,17 @@ import os
 import socket
 import ssl
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
 
+from fedad.console import say
 from fedad.deploy import local as settings
 from fedad.deploy.restrictions import restrict
-from fedad.errors import ConfigError
+from fedad.errors import ConfigError, RunError
 
 CARD = "fedad.json"
 ADMIN = "admin@fedad.invalid"
@@ -68,6 +70,17 @@ class Kit:
             # Or a finished job waits 15 minutes for a lost site to sign off.
             "NVFLARE_CLIENT_OUTCOME_WAIT_TIMEOUT": "5",
         }
+
+    def await_server(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        if not self.reaches_server():
+            say(f"Waiting for the server at {self.address}.")
+            while not self.reaches_server():
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"No server answers at {self.address} after {seconds:g} seconds."
+                    )
+                time.sleep(1)
 
     def reaches_server(self) -> bool:
         """Whether the server is up. FLARE would retry a foreign kit without saying why it fails."""

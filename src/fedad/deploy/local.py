@@ -35,6 +35,10 @@ class Policy(Struct, frozen=True):
     labels: bool = False
     fewest: int = 3
 
+    def __post_init__(self) -> None:
+        if self.fewest < 1:
+            raise ConfigError("--min-people must be 1 or more")
+
 
 class Local(Struct, frozen=True):
     data: Data
@@ -60,6 +64,8 @@ class Local(Struct, frozen=True):
                 f"{', '.join(foreign)}: this machine sets only {', '.join(own)}. The rest goes "
                 "to `fedad deploy submit`"
             )
+        if policy and "data" not in typed_keys(overrides):
+            raise ConfigError("name the site's data, as in data=table data.table=FILE")
         return cls.of(load(overrides), policy or Policy())
 
     @classmethod

@@ -29,8 +29,7 @@ def provision(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
         project.add_participant(Participant("server", host, "fedad", {"fed_learn_port": port}))
         project.add_participant(Participant("admin", ADMIN, "fedad", {"role": "lead"}))
         for site in sites:
-            quiet = {"allow_log_streaming": False}
-            project.add_participant(Participant("client", site, "fedad", quiet))
+            project.add_participant(Participant("client", site, "fedad"))
     except ValueError as error:
         raise ConfigError(f"--server must be a host name or an IPv4 address: {error}") from None
     builders = [WorkspaceBuilder(), StaticFileBuilder(config_folder="config"), CertBuilder()]

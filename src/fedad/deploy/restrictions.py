@@ -21,6 +21,7 @@ def restrict(kit: Path, server: bool) -> None:
     resources = default("resources.json")
     resources["class_allow_list"] = package.SERVER_CLASSES if server else package.SITE_CLASSES
     # By default a site streams its error log to the server.
+    resources["allow_log_streaming"] = False
     parts = {part["id"]: part for part in resources["components"]}
     del parts["log_receiver" if server else "site_log_streamer"]
     resources["components"] = list(parts.values())

@@ -117,7 +117,7 @@ class Site:
             withheld=self.withheld,
             summary=summary if config.backbone.reads_table else None,
             masked=masked,
-            id=dataset.id,
+            id=holdings.identity(dataset),
             test_id="" if "test" in self.withheld else dataset.test_id,
             key=dataset.key,
         )

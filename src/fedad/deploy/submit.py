@@ -1,10 +1,11 @@
 """Handing a job to the server, following it, and fetching its run folder."""
 
+import logging
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import msgspec
@@ -20,12 +21,13 @@ from fedad.results.run import Run
 from fedad.results.summary import describe
 
 _POLL_SECONDS = 0.5
+_SECONDS_TO_LOG_IN = 60
 _RESUME = "repeat the command to resume from the last finished round."
 
 
 def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
     """Run a job, or follow it if it is running already. `watch` can stop the wait by raising."""
-    with _session(kit) as session, tempfile.TemporaryDirectory() as scratch:
+    with _session(kit, job.timeout) as session, tempfile.TemporaryDirectory() as scratch:
         job_id = _running(session, job)
         if job_id:
             say("This job is running already. Following it.")
@@ -33,7 +35,7 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
             _await_sites(session, job, watch)
             job_id = session.submit_job(str(package.write(job, Path(scratch))))
         try:
-            shown = _follow(kit, session, job_id, watch)
+            shown = _follow(session, job_id, job.timeout, watch)
         except KeyboardInterrupt:
             session.abort_job(job_id)
             raise
@@ -42,9 +44,8 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
             meta = session.get_job_meta(job_id)
             details = "; ".join(meta.get("job_deploy_detail") or meta.get("schedule_history", []))
             raise RunError(
-                f"FLARE ended the job as {meta['status']} ({details}). It does so when a job's "
-                "process dies, as for lack of memory: log.txt in each kit says whose. Then "
-                f"{_RESUME}"
+                f"FLARE ended the job as {meta['status']} ({details}). A job's process may have "
+                f"died, as for lack of memory: see log.txt in each kit, and {_RESUME}"
             )
         outcome = msgspec.json.decode((folder / package.OUTCOME).read_bytes(), type=package.Outcome)
         _show(outcome.transcript, shown)
@@ -61,11 +62,12 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
 
 
 @contextmanager
-def _session(kit: Kit) -> Iterator[Session]:
-    if not kit.reaches_server():
-        raise RunError(f"No server answers at {kit.address}. Start it with `fedad deploy server`.")
+def _session(kit: Kit, timeout: float) -> Iterator[Session]:
+    logging.getLogger("nvflare").addHandler(logging.NullHandler())  # its errors come as exceptions
+    kit.await_server(timeout)
     try:
-        session = new_secure_session(ADMIN, str(kit.path), timeout=60)
+        with redirect_stdout(None):
+            session = new_secure_session(ADMIN, str(kit.path), timeout=_SECONDS_TO_LOG_IN)
         yield session
     except (flare.NoConnection, flare.SessionClosed, flare.AuthenticationError, TimeoutError):
         raise RunError(f"Lost the server at {kit.address}. Once it is back, {_RESUME}") from None
@@ -75,8 +77,10 @@ def _session(kit: Kit) -> Iterator[Session]:
 
 
 def _running(session: Session, job: Job) -> str | None:
+    """The job list alone would not do: it shows a killed server's job as running for ever."""
+    live = {info.job_id for info in session.get_system_info().job_info}
     jobs = session.list_jobs(name_prefix=package.name(job))
-    return next((j["job_id"] for j in jobs if not j["status"].startswith("FINISHED")), None)
+    return next((found["job_id"] for found in jobs if found["job_id"] in live), None)
 
 
 def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
@@ -94,10 +98,16 @@ def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _follow(kit: Kit, session: Session, job_id: str, watch: Callable[[], None]) -> int:
+def _follow(session: Session, job_id: str, timeout: float, watch: Callable[[], None]) -> int:
     """Print what the job says until it ends, and return how much that was."""
-    shown = 0
-    while not session.get_job_meta(job_id)["status"].startswith("FINISHED"):
+    shown, deadline = 0, time.monotonic() + timeout
+    while not (meta := session.get_job_meta(job_id))["status"].startswith("FINISHED"):
+        if meta["status"] == "SUBMITTED" and time.monotonic() > deadline:
+            session.abort_job(job_id)
+            raise RunError(
+                f"The job did not start within {timeout:g} seconds (--timeout). Are all sites up? "
+                + " ".join(meta.get("schedule_history", [])[-1:])
+            )
         # A job that is starting or ending has nobody to answer.
         with suppress(flare.JobNotRunning, flare.InternalError, flare.NoReply):
             shown = _show(session.do_app_command(job_id, package.PROGRESS, None)["text"], shown)

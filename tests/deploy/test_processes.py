@@ -1,0 +1,171 @@
+"""The commands as a consortium types them, with a process for the server and for each site."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from fedad.results.run import Run
+
+pytest.importorskip("nvflare")
+psutil = pytest.importorskip("psutil")
+
+from fedad.deploy.trial import stop  # noqa: E402
+
+pytestmark = pytest.mark.deploy
+
+PATIENCE = 240  # seconds; only a fault takes this long
+SITES = ("north", "south")
+
+
+class Machine:
+    """Runs commands in a network with nothing but loopback, where the system lets us make one."""
+
+    def __init__(self, folder):
+        self.folder, self.processes, self.enter = folder, [], []
+        if shutil.which("unshare") and shutil.which("nsenter"):
+            holder = subprocess.Popen(
+                ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo up && exec cat"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            self.processes.append(holder)
+            if holder.stdout.readline():
+                self.enter = [
+                    "nsenter",
+                    "-t",
+                    str(holder.pid),
+                    "-U",
+                    "-n",
+                    "--preserve-credentials",
+                ]
+
+    def start(self, *words):
+        log = self.folder / f"{len(self.processes)}-{words[0]}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*self.enter, sys.executable, "-u", "-m", "fedad", "deploy", *map(str, words)],
+                cwd=self.folder,
+                env=os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder / "tmp")},
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+        process.text = log.read_text
+        self.processes.append(process)
+        return process
+
+    def run(self, *words, status=0):
+        return self.finish(self.start(*words), status)
+
+    def finish(self, process, status=0):
+        assert process.wait(PATIENCE) == status, process.text()
+        return process.text()
+
+
+def until(process, text):
+    deadline = time.monotonic() + PATIENCE
+    while text not in process.text():
+        assert process.poll() is None, process.text()
+        assert time.monotonic() < deadline, process.text()
+        time.sleep(0.05)
+
+
+def family(process):
+    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture
+def machine(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    machine = Machine(tmp_path)
+    yield machine
+    stop(machine.processes)
+
+
+def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
+    machine, hospitals, tmp_path, assert_same_run
+):
+    trial = machine.start("trial", *hospitals.small, f"data.table={hospitals.root / 'pooled.csv'}")
+    until(trial, "joins a job")
+    processes = family(trial)
+    assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
+    listening = [c for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert "Unsplit" in machine.finish(trial)
+    assert not alive(processes)
+    assert not list((tmp_path / "tmp").glob("fedad*"))
+    [run] = Run.find(tmp_path / "runs")
+    assert_same_run(run, hospitals.simulate(tmp_path / "simulated", "split=none"))
+
+
+def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
+    machine, hospitals, tmp_path, assert_same_run
+):
+    """One story, since every start of a job costs many seconds."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--server", "localhost", "--port", probe.getsockname()[1]]
+    for folder in ("kits", "foreign"):
+        machine.run("provision", folder, *address, "--sites", ",".join(SITES))
+
+    def start_server():
+        return machine.start("server", "kits/server", "output_dir=served", "device=cpu")
+
+    def start_site(name, kits="kits"):
+        data = [*hospitals.data, f"data.table={hospitals.table(name)}", "device=cpu"]
+        return machine.start("site", f"{kits}/{name}", *data, "--allow-cut", "stage2")
+
+    settings = ["split=stage2", "rounds=6"]
+
+    def submit(*options):
+        return machine.start("submit", "kits/admin", *hospitals.small, *settings, *options)
+
+    def kill(process):
+        for member in family(process):
+            member.send_signal(signal.SIGKILL)
+        process.wait()
+
+    server, sites = start_server(), {name: start_site(name) for name in SITES}
+    for site in sites.values():
+        until(site, "Connected")
+
+    # The site does not trust the server; and if told to, the server does not trust the site.
+    assert "do not accept each other" in machine.finish(start_site("north", "foreign"), 2)
+    shutil.copy(tmp_path / "kits/north/startup/rootCA.pem", tmp_path / "foreign/north/startup")
+    assert "do not accept each other" in machine.finish(start_site("north", "foreign"), 2)
+
+    job = submit("--timeout", 12)
+    until(server, "Round 1/6")
+    kill(sites["south"])
+    assert "Site south was lost" in machine.finish(job, 1)
+    assert [run.status for run in Run.find(tmp_path / "served")] == ["failed"]
+    until(start_site("south"), "Connected")
+
+    job = submit()
+    until(server, "Round 4/6")
+    kill(server)
+    assert "Lost the server" in machine.finish(job, 1)
+    assert "Resuming after round" in server.text()
+    until(start_server(), "Serving")
+
+    said = machine.finish(submit())
+    assert "Resuming after round" in said
+    assert "Round 2/6" not in said
+    [run] = Run.find(tmp_path / "runs")
+    simulated = hospitals.simulate(tmp_path / "simulated", *settings, "u_shaped=true")
+    assert_same_run(run, simulated)
+
+    # Nothing that the server or its users hold names a person or a site's file.
+    for folder in ("kits/server", "kits/admin", "served", "runs/" + run.path.name):
+        for path in filter(lambda path: path.is_file(), (tmp_path / folder).rglob("*")):
+            content = path.read_bytes()
+            assert b"PATIENT" not in content
+            assert str(hospitals.root).encode() not in content
