@@ -1,3 +1,3 @@
 """What a cut costs and exposes, and what a careless split would have scored."""
 
-DECODER_STEPS = 600
+DECODER_STEPS = 400

@@ -87,8 +87,7 @@ class Cost:
         }
 
 
-def estimate(config: Config, dataset: Dataset, precision: str) -> list[Cost]:
-    """Unsplit training first, and then each cut."""
+def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[str]) -> list[Cost]:
     assert dataset.pixels is not None
     cohort, pictures = dataset.cohort, dataset.pixels.array
     training = [cohort.indices("train", client) for client in cohort.clients]
@@ -114,7 +113,7 @@ def estimate(config: Config, dataset: Dataset, precision: str) -> list[Cost]:
     draws = Counter(participants(config, cohort.clients))
     shares = {who: count / config.rounds for who, count in draws.items()}
     costs = []
-    for cut in ("none", *STAGES):
+    for cut in cuts:
         settings = at_cut(config, cut)
         steps = {
             pictured: rehearsal.step(settings, store, _full_size(batch, settings, store, rehearsal))

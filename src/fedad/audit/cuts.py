@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from fedad.audit import costs
 from fedad.audit.findings import Findings, aligned, publish
 from fedad.audit.speeds import Speeds
-from fedad.config import Config
+from fedad.config import STAGES, Config
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError
 from fedad.results.report.figure import COLOURS, GUIDE
@@ -33,7 +33,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
     aggregators.choose(config)
     precision = Hardware.choose(config).precision
     dataset = datasets.load(config)
-    estimates = costs.estimate(config, dataset, precision)
+    estimates = costs.estimate(config, dataset, precision, ("none", *STAGES))
     table = pd.DataFrame(cost.row(speeds) for cost in estimates)
     table = table.assign(precision=precision, **asdict(speeds))
 
@@ -48,8 +48,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
     folder = output or Path(config.output_dir) / f"cuts-{config.data.name}-{key}"
     draw = partial(_draw, table, estimates, speeds)
     paragraphs = [heading, _describe(table), _assumptions(config, speeds)]
-    # Costs follow from shapes and counts, so they hold for real scans of the same number and size.
-    return publish(folder, "cuts", table, draw, paragraphs, synthetic=False)
+    return publish(folder, "cuts", table, draw, paragraphs, dataset.manifest.synthetic)
 
 
 def _describe(table: pd.DataFrame) -> str:
@@ -106,14 +105,14 @@ def _draw(
         below += table[name].to_numpy() / 1e6
     traffic.set(title="Traffic in a round", ylabel="MB, all clients")
     for axes in (load, traffic):
-        axes.set_xticks(at, table["cut"], size=6.5)
+        axes.set_xticks(at, table["cut"], size=6)
 
     bandwidths = speeds.bandwidth * np.logspace(-2, 2, 33)
     for cost, colour in zip(estimates, ["#222222", *COLOURS], strict=False):
         seconds = [cost.seconds(replace(speeds, bandwidth=value)) for value in bandwidths]
         dashes = "--" if cost.config.split == "none" else "-"
         time.loglog(bandwidths, seconds, dashes, color=colour, label=cost.config.split)
-    time.axvline(speeds.bandwidth, **GUIDE)
+    time.axvline(speeds.bandwidth, ymax=0.72, **GUIDE)
     time.set(title="Estimated time of a round", xlabel="Mbit/s", ylabel="seconds")
     for axis in (time.xaxis, time.yaxis):
         axis.set_major_formatter("{x:,g}")

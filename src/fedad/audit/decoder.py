@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from torch.nn import functional
 from fedad.models.tensors import place
 from fedad.training.hardware import Hardware
 
-_BATCH = {2: 8, 3: 2}  # by the number of axes
+_PIXELS_PER_STEP = 4 * 224**2
+_BATCH = (2, 16)  # the least and the most
 # Channels by how many pixels lie between two positions. The finest maps cost most.
-_WIDTHS = {4: 32, 8: 64, 16: 96, 32: 128}
+_WIDTHS = {4: 48, 8: 96, 16: 128, 32: 128}
 _FINEST = min(_WIDTHS)
-_PEAK_RATE = 6e-3
+_ADAM_RATE, _MUON_RATE = 6e-3, 5e-2
 _CHECKS = 5
 
 
@@ -59,7 +61,7 @@ class Decoder(nn.Module):
         coarsest = next(s for s in _WIDTHS if max(self.sides) // s <= max(small))
         self.strides = [stride for stride in reversed(_WIDTHS) if stride <= coarsest]
         widths = [_WIDTHS[stride] for stride in self.strides]
-        finer = (spread(a, b, 2, 2) for a, b in zip(widths, widths[1:], strict=False))
+        finer = (spread(a, b, 2, 2) for a, b in pairwise(widths))
         self.entries = nn.ModuleList([conv(channels, widths[0], 1), *finer])
         self.blocks = nn.ModuleList(map(block, widths))
         # Heads are aligned, so a position says much about what to expect there.
@@ -101,6 +103,37 @@ def _assemble(patches: Tensor) -> Tensor:
     return interleaved.reshape(count, 1, *(side * _FINEST for side in grid))
 
 
+class _Muon:
+    """Orthogonalised momentum for the filters (Jordan et al. 2024), and Adam for the rest.
+
+    In a few hundred steps it restores far more than Adam alone. PyTorch's Muon takes no filters,
+    and computes in bf16 even where that is slow.
+    """
+
+    def __init__(self, decoder: Decoder, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        named = dict(decoder.named_parameters())
+        filters = [p for name, p in named.items() if name.endswith("weight") and p.ndim > 1]
+        self.momenta = {weight: torch.zeros_like(weight) for weight in filters}
+        rest = [parameter for parameter in named.values() if parameter not in self.momenta]
+        self.adam = torch.optim.Adam(rest, betas=(0.9, 0.95), fused=True)
+
+    @torch.no_grad()
+    def step(self, pace: float) -> None:
+        for weight, momentum in self.momenta.items():
+            assert weight.grad is not None
+            update = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
+            update = (update / (update.norm() + 1e-7)).to(self.dtype)
+            for _ in range(5):  # Newton-Schulz
+                gram = update @ update.T
+                update = 3.4445 * update + (2.0315 * gram @ gram - 4.775 * gram) @ update
+            weight.sub_(update.view(weight.shape), alpha=pace * _MUON_RATE)
+            weight.grad = None
+        self.adam.param_groups[0]["lr"] = pace * _ADAM_RATE
+        self.adam.step()
+        self.adam.zero_grad()
+
+
 def restore(
     known: Pairs,
     validation: Pairs,
@@ -111,39 +144,37 @@ def restore(
     advance: Callable[[], None] = lambda: None,
 ) -> Tensor:
     """Train on `known`, keep the decoder that does best on `validation`, and decode `maps`."""
-    device, size = hardware.device, _BATCH[maps.ndim - 2]
+    device = hardware.device
+    reduced = hardware.precision == "bf16"  # fp16 would need its gradients scaled
+    dtype = torch.bfloat16 if reduced else torch.float32
+    size = min(max(_PIXELS_PER_STEP // known.images[0].numel(), _BATCH[0]), _BATCH[1])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         decoder = Decoder(known)._apply(lambda tensor: place(tensor, device))
         epochs = math.ceil(steps * size / len(known.maps))
         order = torch.cat([torch.randperm(len(known.maps)) for _ in range(epochs)])
-    optimizer = torch.optim.Adam(decoder.parameters(), betas=(0.9, 0.95), fused=True)
+    optimizer = _Muon(decoder, dtype)
 
     def decode(batch: Tensor) -> Tensor:
-        # fp16 would need its gradients scaled.
-        with torch.autocast(device.type, torch.bfloat16, hardware.precision == "bf16"):
-            dtype = torch.bfloat16 if hardware.precision == "bf16" else torch.float32
+        with torch.autocast(device.type, torch.bfloat16, reduced):
             return decoder(place(batch.to(dtype), device))
 
     @torch.no_grad()
     def decode_all(everything: Tensor) -> Tensor:
         decoder.eval()
-        return torch.cat([decode(batch).clamp(0, 1).cpu() for batch in everything.split(size)])
-
-    best = (math.inf, decoder.state_dict())
-    for step, chosen in enumerate(order[: steps * size].view(steps, size), start=1):
-        optimizer.param_groups[0]["lr"] = _PEAK_RATE * min(
-            step / steps / 0.05, 1 - (step - 1) / steps
-        )
+        decoded = torch.cat([decode(batch).clamp(0, 1).cpu() for batch in everything.split(size)])
         decoder.train()
+        return decoded
+
+    least, best = math.inf, decoder.state_dict()
+    for step, chosen in enumerate(order[: steps * size].view(steps, size), start=1):
         images = known.images[chosen].to(device, torch.float32)
         functional.l1_loss(decode(known.maps[chosen]), images).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        optimizer.step(pace=min(20 * step, steps + 1 - step) / steps)
         if (steps - step) % math.ceil(steps / _CHECKS) == 0:
             error = (decode_all(validation.maps) - validation.images).abs().mean().item()
-            if error < best[0]:
-                best = (error, copy.deepcopy(decoder.state_dict()))
+            if error < least:
+                least, best = error, copy.deepcopy(decoder.state_dict())
         advance()
-    decoder.load_state_dict(best[1])
+    decoder.load_state_dict(best)
     return decode_all(maps)

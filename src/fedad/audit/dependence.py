@@ -35,7 +35,7 @@ def correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def interval(first: np.ndarray, second: np.ndarray, person: np.ndarray) -> list[float] | None:
-    """95 %, by leaving out one person at a time: a bootstrap's repeats would look like dependence."""
+    """95 %, by leaving out each person in turn: a bootstrap's repeats would look dependent."""
     people = np.unique(person)
     if len(people) < FEWEST_PEOPLE:
         return None

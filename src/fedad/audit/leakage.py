@@ -29,7 +29,7 @@ _SCAN = "#"  # between a person's ID and the number of their scan
 
 
 def audit(config: Config) -> Findings:
-    pipeline.check(config)
+    pipeline.locate(config)
     true = datasets.load(config)
     folder = provenance.run_folder(config, true.key, len(true.cohort.clients), "leakage")
     config = msgspec.structs.replace(config, output_dir=str(folder))
@@ -104,13 +104,13 @@ def _describe(table: pd.DataFrame) -> str:
 def _verdict(table: pd.DataFrame) -> Iterator[str]:
     scores = table.set_index(["split_by", "labels"])
     low, gain = scores["balanced_accuracy_low"], scores["balanced_accuracy"]
-    above = low > scores["balanced_accuracy_chance"]
+    above = (low > scores["balanced_accuracy_chance"]) | (scores["auc_low"] > scores["auc_chance"])
     if low.isna().any():
         yield "The test set is too small to tell a score from chance."
     elif above["person", "shuffled"]:
         yield (
-            "Shuffled labels score above chance even when split by person. Luck does that about "
-            "once in 40 seeds: if other seeds agree, look for one person under several IDs."
+            "Shuffled labels score above chance even when split by person. Luck does that for a "
+            "few seeds in a hundred: if others agree, look for one person under several IDs."
         )
     else:
         yield "Split by person, shuffled labels score no better than chance, as they should."

@@ -78,7 +78,7 @@ def audit(
 
 
 def similarity(restored: Tensor, originals: Tensor) -> np.ndarray:
-    """SSIM by image. A volume's is the mean of its axial slices', as a 3D window takes gigabytes."""
+    """SSIM by image. A volume's is the mean over its axial slices: a 3D window takes gigabytes."""
 
     def planes(image: Tensor) -> Tensor:
         return image[None] if image.ndim == 3 else image.movedim(-1, 0)

@@ -15,7 +15,7 @@ from fedad.config import Config
 from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.training import aggregators
+from fedad.training import aggregators, stored
 from fedad.training.batches import Store
 from fedad.training.client import Client
 from fedad.training.hardware import Hardware
@@ -51,7 +51,7 @@ def participants(config: Config, clients: Sequence[str]) -> Iterator[tuple[int, 
     federation = SimpleNamespace(sizes=dict.fromkeys(clients, 1))
     loop = Loop(config, cast(Any, None), cast(Any, None), cast(Any, federation))
     for number in range(1, config.rounds + 1):
-        yield tuple(sorted(position for position, _ in loop._choose(number)))
+        yield tuple(sorted(position for position, _ in loop.choose(number)))
 
 
 class Rehearsal:
@@ -59,11 +59,7 @@ class Rehearsal:
 
     def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
-        # Costs depend on what is frozen, and not on the starting weights.
-        freeze = config.backbone.frozen[-1] if config.backbone.frozen else "none"
-        backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=freeze)
-        blank = msgspec.structs.replace(config, backbone=backbone)
-        self.network = Network(blank, classes, table_width)
+        self.network = Network(stored.blank(config), classes, table_width)
         self.network.run_on(self.hardware.device, self.hardware.dtype)
         # The meta device would do, but autocast passes it by.
         self.fake = FakeTensorMode()
