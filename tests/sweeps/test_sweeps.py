@@ -7,6 +7,7 @@ import pytest
 import fedad
 from fedad import pipeline
 from fedad.cli import main
+from fedad.console import console
 from fedad.errors import RunError
 
 TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
@@ -69,6 +70,13 @@ def test_ctrl_c_stops_the_sweep(trained):
     trained.failing = {0: KeyboardInterrupt()}
     assert main(["train", "-m", *TINY, "seed=0,1"]) == 130
     assert trained == [0]
+
+
+def test_a_notebook_gets_logs_too(monkeypatch):
+    monkeypatch.setattr(console, "is_jupyter", True)
+    (run,) = fedad.sweep(*TINY)
+    assert "val loss" in (run.path / "train.log").read_text()
+    assert console.is_jupyter
 
 
 def test_equal_jobs_run_once(trained):

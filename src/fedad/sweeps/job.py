@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from fedad import pipeline
 from fedad.config.load import Point
+from fedad.console import console
 from fedad.errors import FedadError, RunError
 
 
@@ -68,11 +69,15 @@ def _logged(path: Path, echo: bool) -> Iterator[None]:
         path.open("a", encoding="utf-8") as log,
         redirect_stdout(_Copies(log, sys.stdout) if echo else _Copies(log)),
     ):
+        # In a notebook the console would bypass standard output, and so the log.
+        in_notebook, console.is_jupyter = console.is_jupyter, False
         try:
             yield
         except Exception as error:
             print(error if isinstance(error, FedadError) else traceback.format_exc(), file=log)
             raise
+        finally:
+            console.is_jupyter = in_notebook
 
 
 def _summary(error: Exception) -> str:
