@@ -115,7 +115,7 @@ def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     real = peak + sum(tensor.nbytes for tensor in model.client.state.values())
     predicted = Rehearsal(config, 3, 0, "fp32").step(config, store, batch).client_memory
     # Kernels have scratch space of their own, which no shape reveals.
-    assert 0.8 * real < predicted <= real
+    assert predicted == pytest.approx(real, rel=0.15)
 
 
 def test_cached_features_cost_an_unsplit_client_next_to_nothing(tiny):

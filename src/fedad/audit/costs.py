@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedad.audit.rehearsal import Rehearsal, Step, at_cut, participants
+from fedad.audit.rehearsal import Rehearsal, Step, at_cut
 from fedad.audit.speeds import Speeds
-from fedad.config import STAGES, Config
+from fedad.config import Config
 from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
 from fedad.models.tensors import Tensors
 from fedad.training.batches import Arrays, Store
+from fedad.training.inputs import reads_features
+from fedad.training.rounds import participants
 
 BYTES = ("bytes_cut_up", "bytes_cut_down", "bytes_model")
 _CPU = torch.device("cpu")
@@ -110,7 +112,10 @@ def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[st
         counts.append((sum(map(_size, batches)), len(batches), pictured))
         largest[pictured] = max([*batches, largest.get(pictured, batches[0])], key=_size)
 
-    draws = Counter(participants(config, cohort.clients))
+    draws = Counter(
+        tuple(sorted(participants(config, len(training), number)))
+        for number in range(1, config.rounds + 1)
+    )
     shares = {who: count / config.rounds for who, count in draws.items()}
     costs = []
     for cut in cuts:
@@ -134,7 +139,7 @@ def _full_size(batch: Tensors, config: Config, store: Store, rehearsal: Rehearsa
     batch, size = dict(batch), _size(batch)
     if batch.pop("image", None) is None:
         return batch
-    if config.backbone.frozen == STAGES and not config.augment.enabled and config.split == "none":
+    if reads_features(config):
         width = len(rehearsal.network.head.center)
         return batch | {"features": torch.empty(size, width, device="meta")}
     return batch | {"image": torch.empty(size, 1, *store.arrays.pictures.shape[2:], device="meta")}

@@ -1,9 +1,9 @@
 """A training step on tensors that have shapes and no values, run by the code that trains."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 import torch
@@ -46,38 +46,23 @@ def at_cut(config: Config, cut: str) -> Config:
     return msgspec.structs.replace(config, split=cut, **without)
 
 
-def participants(config: Config, clients: Sequence[str]) -> Iterator[tuple[int, ...]]:
-    """The positions of each round's clients, as the round loop will draw them."""
-    federation = SimpleNamespace(sizes=dict.fromkeys(clients, 1))
-    loop = Loop(config, cast(Any, None), cast(Any, None), cast(Any, federation))
-    for number in range(1, config.rounds + 1):
-        yield tuple(sorted(position for position, _ in loop.choose(number)))
-
-
 class Rehearsal:
-    """One network, emptied of its values, that can be cut anywhere."""
+    """One network that can be cut anywhere, and a twin without values that takes its steps."""
 
     def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
         self.network = Network(stored.blank(config), classes, table_width)
         self.network.run_on(self.hardware.device, self.hardware.dtype)
         # The meta device would do, but autocast passes it by.
-        self.fake = FakeTensorMode()
-        for module in self.network.modules():
-            for name, tensor in [
-                *module.named_parameters("", False),
-                *module.named_buffers("", False),
-            ]:
-                setattr(module, name, self.fake.from_tensor(tensor))
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        tensors = [*self.network.parameters(), *self.network.buffers()]
+        self.twin = copy.deepcopy(self.network, {id(t): self.fake.from_tensor(t) for t in tensors})
 
     def step(self, config: Config, store: Store, batch: Tensors) -> Step:
         """`batch` and `store` matter only by their shapes."""
-        with self.fake:
-            federation = _OneStep(
-                SplitModel(self.network, config), config, self.hardware, store, batch
-            )
-            loop = Loop(config, federation.method, federation.model, federation)
-            row = loop.advance(loop.start()).history[0]
+        federation = _OneStep(self, config, store, batch)
+        loop = Loop(config, federation.method, SplitModel(self.network, config), federation)
+        row = loop.advance(loop.start()).history[0]
         return replace(federation.step, bytes_model=row["bytes_model"])
 
 
@@ -86,22 +71,24 @@ class _OneStep:
 
     step: Step
 
-    def __init__(
-        self, model: SplitModel, config: Config, hardware: Hardware, store: Store, batch: Tensors
-    ) -> None:
-        self.model, self.batch = model, batch
+    def __init__(self, rehearsal: Rehearsal, config: Config, store: Store, batch: Tensors) -> None:
+        self.fake, self.batch = rehearsal.fake, batch
         self.sizes = {"client": len(batch["labels"])}
-        self.method = aggregators.choose(config)
-        self.server = Server(model, self.method, config, hardware)
-        self.link = MeteredLink(self.server, FlopCounterMode(display=False), Memory())
-        self.client = Client(model, self.method, config, hardware, store, cast(Link, self.link))
+        self.method = method = aggregators.choose(config)
+        with self.fake:
+            self.model = model = SplitModel(rehearsal.twin, config)
+            self.server = Server(model, method, config, rehearsal.hardware)
+            self.link = MeteredLink(self.server, FlopCounterMode(display=False), Memory())
+            link = cast(Link, self.link)
+            self.client = Client(model, method, config, rehearsal.hardware, store, link)
 
     def train(self, tasks: Iterable[Task]) -> Iterator[Update]:
         for task in tasks:
-            self.server.begin(task)
-            self.client.learner.begin(task)
-            self.step = self._measure()
-            yield Update(task.client, self.model.state, steps=1, loss=0.0)
+            with self.fake:
+                self.server.begin(task)
+                self.client.learner.begin(task)
+                self.step = self._measure()
+            yield Update(task.client, task.weights, steps=1, loss=0.0)
 
     def validate(self, weights: Tensors, personal: dict[str, Tensors]) -> dict[str, float | None]:
         return {"loss": 0.0}

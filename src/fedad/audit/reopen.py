@@ -60,10 +60,10 @@ def dataset(run: Run, config: Config) -> Dataset:
         found = datasets.load(config)
     except DataError as error:
         raise DataError(f"{error}\n{advice}") from None
-    now = {"id": found.id, "test_id": found.test_id}
-    if any(run.result["data"][name] != value for name, value in now.items()):
+    now = {"id": found.id, "test_id": found.test_id, "key": found.key}
+    if any(now[name] != value for name, value in run.result["data"].items() if name in now):
         raise DataError(
-            f"The data has changed since {run.path} was trained: its people, labels, sites or "
-            "images differ. Restore it, or train again."
+            f"The data has changed since {run.path} was trained: its people, labels, sites, "
+            "images or features differ. Restore it, or train again."
         )
     return found

@@ -41,8 +41,7 @@ class Inputs:
             table=encoder.transform(dataset.manifest.features) if encoder else None,
         )
         self.features = None
-        fixed = config.backbone.frozen == STAGES and not config.augment.enabled
-        replaced = fixed and config.split == "none"
+        replaced = reads_features(config)
         if dataset.pixels and (replaced or config.backbone.standardize):
             self.features = _features(config, dataset.pixels.key, self.arrays, network, hardware)
             if replaced:
@@ -55,6 +54,12 @@ class Inputs:
         values = values.double()
         count = torch.tensor(float(len(values)), dtype=torch.float64)
         return {"count": count, "sum": values.sum(0), "squares": values.square().sum(0)}
+
+
+def reads_features(config: Config) -> bool:
+    """Whether cached features take the images' place."""
+    fixed = config.backbone.frozen == STAGES and not config.augment.enabled
+    return fixed and config.split == "none"
 
 
 def standardize(network: Network, sums: Sequence[Tensors]) -> None:

@@ -84,7 +84,8 @@ class Loop:
             kept=state.kept,
             norms=self.model.norms,
         )
-        chosen, personal = self.choose(number), self.personal(state.kept)
+        clients, personal = list(self.federation.sizes), self.personal(state.kept)
+        chosen = [(i, clients[i]) for i in participants(self.config, len(clients), number)]
         tasks = (
             Task(
                 round=number,
@@ -126,12 +127,12 @@ class Loop:
         total = sum(sizes.values())
         return {client: size / total for client, size in sizes.items()}
 
-    def choose(self, number: int) -> list[tuple[int, str]]:
-        """The round's clients with their positions. Under SplitFed v2 their order is random too."""
-        clients = list(enumerate(self.federation.sizes))
-        count = max(1, math.floor(self.config.fraction * len(clients) + 0.5))
-        order = generator(self.config.seed, number, "clients").permutation(len(clients))[:count]
-        return [clients[i] for i in (order if self.config.splitfed == "v2" else sorted(order))]
+
+def participants(config: Config, clients: int, number: int) -> list[int]:
+    """The positions of a round's clients. Under SplitFed v2 their order is random too."""
+    count = max(1, math.floor(config.fraction * clients + 0.5))
+    order = generator(config.seed, number, "clients").permutation(clients)[:count].tolist()
+    return order if config.splitfed == "v2" else sorted(order)
 
 
 class _Tally:
