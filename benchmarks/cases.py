@@ -34,8 +34,8 @@ class Case:
     cuda: Size
 
 
-# fedad captures a CUDA graph when it meets a shape of batch for the second time.
-_PAPER = Size(148, rounds=5, warm_up=3, uneven=True)
+# fedad captures a CUDA graph for each shape of batch in the first round.
+_PAPER = Size(148, rounds=5, warm_up=2, uneven=True)
 _TABLE = Size(64, rounds=10, warm_up=3)
 _MANY = Size(64, rounds=5, warm_up=2)
 _TOKEN = Size(4, rounds=1)  # small batches, so that activations hide no growth

@@ -1,4 +1,5 @@
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -152,7 +153,7 @@ def test_v2_passes_one_server_half_on_in_a_seeded_order(make_loop):
     state = loop.start()
     for _ in range(3):
         state = loop.advance(state)
-    for (_, _, left), (_, found, _) in zip(turns, turns[1:], strict=False):
+    for (_, _, left), (_, found, _) in pairwise(turns):
         assert torch.equal(left, found)
     assert torch.equal(state.weights[name], turns[-1][2])
     orders = [[client for client, _, _ in turns[i : i + 3]] for i in (0, 3, 6)]

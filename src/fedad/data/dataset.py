@@ -52,6 +52,15 @@ class Dataset:
         return digest(sorted(self._records[row] for row in self.cohort.indices("test")))
 
     @cached_property
+    def features_id(self) -> str | None:
+        """Changes with any table value that the model reads, and not with the order of rows."""
+        features = self.manifest.features
+        if features.columns.empty:
+            return None
+        values = features.sort_index(axis=1).to_json(orient="records", lines=True).splitlines()
+        return digest(sorted(zip(self._records, values, strict=True)))
+
+    @cached_property
     def key(self) -> str:
         """Changes with anything that training reads."""
         return digest(

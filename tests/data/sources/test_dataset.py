@@ -43,6 +43,8 @@ def test_identity_follows_the_data_and_the_folds_ignore_the_model(study, tmp_pat
 
     older = dataset.load(study("backbone=mlp", edits={(2, 4): 99}))
     assert older.id == table.id
+    assert images.features_id is None
+    assert older.features_id != table.features_id
     assert len({images.key, table.key, older.key}) == 3
     assert dataset.load(study(edits={(2, 2): "AD"})).id != images.id
 

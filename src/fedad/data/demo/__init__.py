@@ -3,6 +3,7 @@
 Drawing needs nibabel and scipy, which are imported only when the cache does not have the pixels.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from msgspec import to_builtins
 from fedad.config import Config
 from fedad.config.data import Data
 from fedad.console import progress
-from fedad.data.cache import cached_array
+from fedad.data.cache import cached_rows
 from fedad.data.demo import subjects
 from fedad.data.manifest import COLUMNS, Manifest
 from fedad.data.pixels import Pixels, row_shape
@@ -63,15 +64,15 @@ def pixels(manifest: Manifest, config: Config) -> Pixels:
     shape = row_shape(config)
     key = digest(identities, config.view, shape, to_builtins(config.preprocess))
 
-    def fill(array: np.ndarray) -> None:
+    def rows() -> Iterator[np.ndarray]:
         from fedad.data.demo.views import row
 
         with progress("Drawing synthetic scans", len(images)) as advance:
-            for index, image in enumerate(images):
-                array[index] = row(subjects.scan(image), config)
+            for image in images:
+                yield row(subjects.scan(image), config)
                 advance()
 
-    array = cached_array(config, key, (len(images), *shape), np.float16, fill)
+    array = cached_rows(config, key, (len(images), *shape), np.float16, rows())
     return Pixels(array, identities, key)
 
 
