@@ -13,7 +13,8 @@ from fedad import cli
 from fedad.config import load
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
-from fedad.prediction.cases import read_cases
+from fedad.prediction.cases import Cases, read_cases
+from fedad.prediction.familiar import recognise
 from fedad.prediction.gradcam import evidence
 
 VERDICTS = {"train": "yes", "val": "validation", "test": "no"}
@@ -76,6 +77,26 @@ def test_people_are_recognised_by_pixels_name_or_id(images, study, tmp_path):
     rows = f"{known['subject'].lower()};stranger.png\nnew;stranger.png\nnew;renamed.tif"
     table = fedad.predict(images, write(tmp_path / "t.csv", f"Subject;Image\n{rows}"))
     assert list(table["trained_on"]) == ["yes", "no", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("subject", "image", "verdict"),
+    [
+        ("", "P_1_23.png", "no"),
+        ("", "P_1_visit2.png", "yes"),
+        ("", "slice_7.png", "unknown"),
+        ("", "007/t1.nii.gz", "validation"),
+        ("sub-07", "a.png", "validation"),
+        ("P_1.png", "P_1.png", "yes"),
+        ("P_1_99.png", "P_1_99.png", "no"),
+    ],
+)
+def test_an_id_is_told_from_one_that_contains_it(subject, image, verdict):
+    cohort = pd.DataFrame(
+        {"subject": ["P_1", "7", "P_1_23"], "role": [*VERDICTS], "fingerprint": ""}
+    )
+    cases = Cases([subject], [image], [None], pd.DataFrame(), [""])
+    assert recognise(cases, [""], cohort, None)["trained_on"][0] == verdict
 
 
 def test_a_run_needs_neither_its_data_nor_its_weights_nor_its_people(images, study, tmp_path):

@@ -87,7 +87,7 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     table.require([*wanted, *([image or image_names[0]] if reads_images else [])])
 
     blank = pd.Series("", index=list(table.rows))
-    images = table.values(image).str.replace("\\", "/", regex=False) if image else blank
+    images = table.paths(image) if image else blank
     paths = [root / name if name and reads_images else None for name in images]
     text = [name for name in wanted if encoder and name not in encoder.numeric]
     features, problems = read_features(table, wanted, text, config.data.missing, infer=False)

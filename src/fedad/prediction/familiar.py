@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import combinations_with_replacement
 from pathlib import PurePath
 
 import pandas as pd
@@ -30,13 +31,15 @@ def recognise(
 
     rows = []
     for subject, image, fingerprint in zip(cases.subjects, cases.images, fingerprints, strict=True):
-        # A table may use the file's name as the ID.
-        named = subject if subject != image else ""
-        found = [("same ID as", person) for person in by_id.get(_key(named), ()) if named]
+        if subject and subject == image:  # the table uses the file's name as the ID
+            names = [subject, _stem(image)]
+        else:
+            names = [subject] if subject else []
+        found = [("same ID as", one) for name in names for one in by_id.get(_key(name), ())]
         if fingerprint and fingerprint in by_pixels:
             found.append(("same pixels as", by_pixels[fingerprint]))
-        if not named:
-            found += [("named like", one) for key in _ids_in(image) for one in by_id.get(key, ())]
+        if not subject and not found:
+            found = [("named like", one) for key in _ids_in(image, by_id) for one in by_id[key]]
         if found:
             how, person = min(found, key=lambda pair: list(_VERDICTS).index(role_of[pair[1]]))
             rows.append((_VERDICTS[role_of[person]], f"{how} {person}"))
@@ -51,17 +54,21 @@ def _key(name: str) -> str:
     return "-".join(re.sub(r"^0+(?=\d)", "", word) for word in words) or name
 
 
-def _ids_in(image: str) -> Iterator[str]:
-    """Each stretch of words in the file's or a folder's name that could be an ID.
+def _stem(image: str) -> str:
+    return PurePath(image).name.partition(".")[0]
 
-    A bare number or word inside a longer name, as in slice_12, is too likely to be chance.
-    """
-    path = PurePath(image)
-    for part in (*path.parent.parts, path.name.partition(".")[0]):
-        yield _key(part)
-        words = list(_WORD.finditer(part))
-        for position, first in enumerate(words):
-            for last in words[position:]:
-                stretch = part[first.start() : last.end()]
-                if re.search(r"\d", stretch) and re.search(r"[^\W\d_]", stretch):
-                    yield _key(stretch)
+
+def _ids_in(image: str, known: Container[str]) -> Iterator[str]:
+    """The longest known ID in the file's name and in each folder's: P_1_23 is not P_1."""
+    for part in (*PurePath(image).parent.parts, _stem(image)):
+        if keys := [key for key in map(_key, _stretches(part)) if key in known]:
+            yield max(keys, key=len)
+
+
+def _stretches(name: str) -> Iterator[str]:
+    """A bare number or word inside a longer name, as in slice_12, is too likely to be chance."""
+    yield name
+    for first, last in combinations_with_replacement(_WORD.finditer(name), 2):
+        stretch = name[first.start() : last.end()]
+        if re.search(r"\d", stretch) and re.search(r"[^\W\d_]", stretch):
+            yield stretch
