@@ -20,7 +20,7 @@ def say(message: str) -> None:
 @contextmanager
 def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(note="")`, to be called after each of the `total - done` remaining steps."""
-    if not (console.is_terminal or console.is_jupyter):
+    if not console.is_terminal:
         yield _lines(task, total, done)
         return
 

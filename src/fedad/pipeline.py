@@ -87,6 +87,7 @@ class _Experiment:
             "data": {
                 "id": dataset.id,
                 "test_id": dataset.test_id,
+                "key": dataset.key,
                 "features": dataset.features_id,
                 "people": rows["subject"].nunique(),
                 "scans": len(rows),

@@ -106,14 +106,15 @@ class FedAdam(Aggregator, frozen=True):
     tau: Annotated[float, Meta(gt=0, le=1)]
 
     def second_moment(self, old: Tensor | float, square: Tensor) -> Tensor:
-        return self.beta2 * old + (1 - self.beta2) * square
+        return (1 - self.beta2) * square + self.beta2 * old
 
     def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
         weights, memory = {}, {}
         for name, averaged in mean.items():
             change = averaged - now.weights[name]
             first = self.beta1 * now.memory.get(f"m.{name}", 0.0) + (1 - self.beta1) * change
-            second = self.second_moment(now.memory.get(f"v.{name}", self.tau**2), change.square())
+            old = now.memory.get(f"v.{name}", self.tau * self.tau)
+            second = self.second_moment(old, change.square())
             weights[name] = now.weights[name] + self.server_lr * first / (second.sqrt() + self.tau)
             memory |= {f"m.{name}": first, f"v.{name}": second}
         return weights, memory
@@ -123,7 +124,7 @@ class FedYogi(FedAdam, frozen=True):
     """Reddi et al. 2021, Alg. 2: FedAdam with an additive second moment."""
 
     def second_moment(self, old: Tensor | float, square: Tensor) -> Tensor:
-        return old - (1 - self.beta2) * square * (old - square).sign()
+        return (1 - self.beta2) * square * (square - old).sign() + old
 
 
 class FedNova(Aggregator, frozen=True):

@@ -1,5 +1,7 @@
 """The client: local training and prediction on its own rows, with or without a server half."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -47,11 +49,11 @@ class Client:
         self.tally = torch.zeros(3, device=hardware.device)
         self.loss_scale, self.summed_loss, self.skipped = self.tally.unbind()
 
-        self.step = self._step
+        self.step: Callable[[Tensors], tuple[int, int]] = self._step
         if hardware.device.type == "cuda" and (isinstance(link, Server) or not model.is_split):
             learners = [self.learner, link.learner] if isinstance(link, Server) else [self.learner]
             generators = [g for learner in learners for g in learner.generators.values()]
-            self.step = Replayed(self._step, [self.generator, *generators])  # type: ignore[assignment]
+            self.step = Replayed(self._step, [self.generator, *generators])
 
     def train(self, task: Task, rows: np.ndarray) -> Update:
         """Run the local epochs. The update holds the client's side only."""
