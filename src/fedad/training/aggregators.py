@@ -109,7 +109,8 @@ class FedAdam(Aggregator, frozen=True):
         return (1 - self.beta2) * square + self.beta2 * old
 
     def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
-        weights, memory = {}, {}
+        weights: Tensors = {}
+        memory: Tensors = {}
         for name, averaged in mean.items():
             change = averaged - now.weights[name]
             first = self.beta1 * now.memory.get(f"m.{name}", 0.0) + (1 - self.beta1) * change
