@@ -19,7 +19,7 @@ _FORMAT = "v1"
 
 
 def cache_root(config: Config) -> Path:
-    chosen = Path(config.cache_dir).expanduser() if config.cache_dir else user_cache_path("fedad")
+    chosen = Path(config.cache_dir) if config.cache_dir else user_cache_path("fedad")
     return chosen / _FORMAT
 
 

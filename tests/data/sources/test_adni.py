@@ -188,3 +188,15 @@ def test_missing_parts_are_explained(read, write):
         read("adni")
     with pytest.raises(ConfigError, match="DX_bl: it is the label"):
         read("adni", features=("DX_bl",))
+
+
+def test_sites_can_be_ignored(adni, read):
+    assert set(read("adni", with_features=False, columns={"site": None}).rows["site"]) == {""}
+
+
+def test_a_mask_is_never_taken_for_the_scan(adni, read):
+    mask = adni.scan(A, "2010-01-05", "MCI", "MPR; GradWarp; B1 Correction; Mask <- MPRAGE")
+    adni.scan(C, "2010-01-05", "AD", modality="MR")
+    manifest = read("adni", with_features=False)
+    assert labels(manifest) == ["MCI", "CN", "AD"]
+    assert dict(manifest.left_out).keys() == {mask}

@@ -69,3 +69,36 @@ def test_bad_rows_are_named(clinica, read, write):
     write("sub-B/sub-B_sessions.tsv", "session_id\tdiagnosis\nses-M006\tCN\nses-M006\tAD\n")
     with pytest.raises(DataError, match=r"row 3: ses-M006 conflicts with .* row 2"):
         read("bids")
+
+
+def test_another_column_never_fills_a_gap_in_the_label(write, read):
+    write(
+        "participants.tsv",
+        "participant_id\tdiagnosis\tgroup\nsub-1\tCN\tdrug\nsub-2\tAD\tdrug\nsub-3\tn/a\tplacebo\n",
+    )
+    write("sub-1/sub-1_sessions.tsv", "session_id\tlabel\nses-1\tfirst visit\n")
+    write(
+        "sub-2/sub-2_sessions.tsv",
+        "session_id\tdiagnosis\tdiagnosis_bl\nses-1\tAD\tCN\nses-2\tn/a\tCN\n",
+    )
+    images = [t1(write, "1", "1"), t1(write, "2", "2"), t1(write, "3", "1")]
+    manifest = read("bids", with_features=False)
+    assert manifest.rows["label"].tolist() == ["CN", "AD"]
+    assert manifest.left_out == ((images[2], "no label: participants.tsv, row 4"),)
+
+
+@pytest.mark.parametrize(
+    "sessions",
+    [
+        ("1", "followup"),
+        ("test", "retest"),
+        ("initial", "final"),
+        ("M2", "M10"),
+        ("preop", "postop"),
+    ],
+)
+def test_the_baseline_is_the_first_session(write, read, sessions):
+    write("participants.tsv", "participant_id\tgroup\nsub-1\tCN\nsub-2\tAD\n")
+    images = [t1(write, subject, session) for subject in "12" for session in sessions]
+    manifest = read("bids", with_features=False, visits="baseline")
+    assert manifest.rows["image"].tolist() == images[::2]

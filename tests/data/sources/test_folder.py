@@ -45,3 +45,39 @@ def test_a_ready_made_split_is_not_taken_for_classes(write, read):
     manifest = read("folder")
     assert manifest.classes == ("CN", "AD")
     assert "split anew" in manifest.notes[0]
+
+
+def test_a_folder_beside_the_splits_makes_them_no_classes(write, read):
+    for name in ["Train Set/AD/sub-1.png", "test_data/CN/sub-2.png", "figures/x/sub-3.png"]:
+        write(name)
+    manifest = read("folder")
+    assert manifest.classes == ("CN", "AD")
+    assert manifest.left_out == (("figures/x/sub-3.png", "no label: not in a class's folder"),)
+
+
+def test_hospitals_are_not_taken_for_classes(write, read):
+    for name in ["oslo/AD/sub-1.png", "oslo/CN/sub-2.png", "rome/CN/sub-3.png"]:
+        write(name)
+    with pytest.raises(DataError, match="would be oslo, rome, but AD, CN inside them"):
+        read("folder")
+
+
+def test_dicom_files_need_no_ending(write, read):
+    for name in ["AD/sub-1/IM1", "AD/sub-1/IM2", "CN/sub-2/1.2.840.1", "CN/sub-2/1.2.840.2"]:
+        write(name, "\0" * 128 + "DICM")
+    write("CN/README", "about")
+    manifest = read("folder")
+    assert manifest.rows["image"].tolist() == ["AD/sub-1", "CN/sub-2"]
+    assert dict(manifest.left_out).keys() == {"CN/README"}
+
+
+def test_an_oasis_id_is_one_person_however_it_is_spelled(write, read):
+    for name in ["AD/OAS1_0001_MR1", "AD/sub-OAS10001", "CN/OAS30001_MR_d1", "CN/sub-OAS30001"]:
+        write(f"{name}.png")
+    assert read("folder").rows["subject"].tolist() == ["OAS1_0001"] * 2 + ["OAS30001"] * 2
+
+
+def test_a_class_may_be_called_valid(write, read):
+    write("valid/sub-1.png")
+    write("blurred/sub-2.png")
+    assert read("folder").classes == ("blurred", "valid")

@@ -54,7 +54,7 @@ def test_case_and_spaces_make_no_new_class_or_person(study):
 
 def test_leading_zeros_are_kept_and_never_guessed_away(study):
     assert study({(2, "subject"): "007"}).rows["subject"][0] == "007"
-    with pytest.raises(DataError, match="row 2: the IDs 007 and 7 differ only in zeros"):
+    with pytest.raises(DataError, match="row 2: the IDs 007, 7 differ only in zeros"):
         study({(2, "subject"): "007", (3, "subject"): "7"})
 
 
@@ -156,3 +156,61 @@ def test_the_covid_cohort_is_read_as_its_authors_left_it(real_data):
 def test_the_covid_cohorts_outcomes_and_ids_are_no_features(read, feature):
     with pytest.raises(ConfigError, match=f"must not include {feature}"):
         read("covid_cxr", features=("Age", feature))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ("OAS1_0061_MR1", "OAS1_0061_MR2"),
+        ("011_S_0002_bl", "011_S_0002_m06"),
+        ("sub-7_ses-1", "sub-7_ses-2"),
+    ],
+)
+def test_ids_of_scans_are_not_taken_for_people(study, ids):
+    with pytest.raises(DataError, match=r"(?s)row 2: .*scans of one person.*row 3: "):
+        study({(2, "subject"): ids[0], (3, "subject"): ids[1]})
+    assert len(study({(2, "subject"): ids[0], (3, "subject"): "b_sub-7"}).rows) == 20
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        ("non-COVID", "COVID"),
+        ("no cancer", "cancer"),
+        ("A-", "A+"),
+        ("MCInc", "MCIc"),
+        ("stable", "progressive"),
+        ("Non Demented", "Very mild Dementia", "Mild Dementia", "Moderate Dementia"),
+    ],
+)
+def test_the_positive_class_is_the_one_with_the_finding(expected):
+    assert labels.order(reversed(expected)) == expected
+
+
+def test_a_missing_site_is_no_site_of_its_own(study):
+    sites = {(row, "site"): "Oslo" for row in range(2, 22)} | {(5, "site"): "#N/A"}
+    with pytest.raises(DataError, match="row 5: has no site"):
+        study(sites)
+
+
+def test_a_split_that_is_not_followed_is_reported(study):
+    assert "'Split' is not used" in study({(2, "Split"): "test"}).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "setting", "named"),
+    [
+        ("adni", {"columns": {"label": "DX_bl"}}, "data.columns.label"),
+        ("oasis", {"columns": {"site": "scanner"}}, "data.columns.site"),
+        ("folder", {"table": "labels.csv"}, "data.table"),
+        ("table", {"people": 40}, "data.people"),
+    ],
+)
+def test_a_setting_that_the_source_would_ignore_is_refused(read, source, setting, named):
+    with pytest.raises(ConfigError, match=named):
+        read(source, **setting)
+
+
+def test_a_name_that_starts_with_a_tilde_is_only_a_name(read):
+    with pytest.raises(DataError, match=r"Cannot read .*~\$scans.xlsx"):
+        read("table", table="~$scans.xlsx")

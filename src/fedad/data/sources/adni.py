@@ -93,7 +93,7 @@ def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
     wanted = pattern("data.description", data.description or "", re.IGNORECASE)
     suitable, chosen = [], []
     for scan in scans:
-        if scan.modality != "MRI":
+        if scan.modality not in ("MRI", "MR"):
             left_out.append((scan.image, f"not structural MRI: {scan.modality}"))
         elif not wanted.search(scan.description):
             left_out.append((scan.image, f"does not match data.description: {scan.description}"))

@@ -1,5 +1,6 @@
 """`data=bids`: the T1-weighted scans of a BIDS data set, with or without sessions."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from fedad.data.sources.listing import Listing
 from fedad.data.tables import Problem, Table, column_key, read_table
 from fedad.errors import DataError
 
-_LABELS = ("diagnosis", "diagnosis_sc", "diagnosis_bl", "dx", "group", "label")
+_DIAGNOSES = ("diagnosis", "diagnosis_sc", "diagnosis_bl")
+_LABELS = (*_DIAGNOSES, "dx", "group", "label")
+_FIRST_SESSION = re.compile(r"bl|sc|test|(base|screen|pre|initial|first)\D*")
 BARRED = {**dict.fromkeys(_LABELS, "the label"), "participant_id": "an ID", "session_id": "an ID"}
 
 
@@ -27,6 +30,7 @@ class Row:
 
     values: Mapping[str, str]
     where: str
+    label: str = ""
 
     def get(self, name: str) -> str:
         return self.values.get(column_key(name), "")
@@ -37,26 +41,29 @@ _NO_ROW = Row({}, "")
 
 def read(data: Data) -> Listing:
     root = tree.root_of(data)
-    names = [*_label_names(data), data.columns.site or "site", *data.features, "age_bl"]
+    names = [data.columns.site or "site", *data.features, "age_bl"]
     path = tree.table_of(data) or root / "participants.tsv"
-    table = read_table(path, [data.columns.subject, *names])
-    people = _rows(table, data.columns.subject, "sub-", names)
-    columns = set(table.header)
+    table = read_table(path, [data.columns.subject, data.columns.label, *names])
     if data.columns.site not in (None, "site"):
         table.require([data.columns.site])
+    visits = {
+        found.parent: read_table(found, ["session_id", data.columns.label, *names])
+        for found in root.glob("sub-*/sub-*_sessions.tsv")
+    }
+    columns = {title for own in (table, *visits.values()) for title in own.header}
+    everything = Table(path, sorted(columns), {}, table.separator)
+    titles = _label_columns(everything, data)
+    people = _rows(table, data.columns.subject, "sub-", names, titles)
 
     left_out: list[tuple[str, str]] = []
     records, sources, undiagnosed = [], [], set()
     for folder in sorted(filter(Path.is_dir, root.glob("sub-*"))):
         person = people.pop(_key(folder.name, "sub-"), _NO_ROW)
-        sessions: dict[str, Row] = {}
-        for found in folder.glob("sub-*_sessions.tsv"):
-            own = read_table(found, ["session_id", *names])
-            sessions = _rows(own, "session_id", "ses-", names)
-            columns.update(own.header)
+        own = visits.get(folder)
+        sessions = _rows(own, "session_id", "ses-", names, titles) if own else {}
+        diagnosed = [name for name, row in sessions.items() if row.label]
         for session, image in _scans(root, folder, data, left_out):
             label, reason = _label(person, sessions, session, data)
-            diagnosed = [name for name, row in sessions.items() if _stated(row, data)]
             if diagnosed and session not in diagnosed:
                 undiagnosed.add(image)
             site = person.get(data.columns.site) if data.columns.site else ""
@@ -66,12 +73,6 @@ def read(data: Data) -> Listing:
     if not records:
         raise DataError(f"Found no sub-*/anat/*_T1w.nii.gz, with or without ses-*, in {root}.")
 
-    everything = Table(path, sorted(columns), {}, table.separator)
-    if not everything.first(*_label_names(data)):
-        raise DataError(
-            f"Neither {path} nor a sessions table has a column named {data.columns.label}. Name "
-            f"the label with data.columns.label=NAME. The columns are: {', '.join(sorted(columns))}"
-        )
     rows = pd.DataFrame(records, columns=["image", "subject", "site", "label", "reason"], dtype=str)
     features, problems = _features(everything, sources, data)
     listing = Listing(root, rows, features, problems=problems, left_out=left_out)
@@ -84,24 +85,37 @@ def read(data: Data) -> Listing:
     return listing
 
 
-def _label_names(data: Data) -> Sequence[str]:
-    return _LABELS if data.columns.label == _LABELS[0] else [data.columns.label]
+def _label_columns(everything: Table, data: Data) -> Sequence[str]:
+    """Names that mean one thing. `group` beside `diagnosis` is another, and must fill no gap."""
+    wanted = data.columns.label
+    found = everything.first(*(_LABELS if wanted == _LABELS[0] else [wanted]))
+    if found is None:
+        raise DataError(
+            f"Neither {everything.path} nor a sessions table has a column named {wanted}. Name the "
+            f"label with data.columns.label=NAME. The columns are: {', '.join(everything.header)}"
+        )
+    return _DIAGNOSES if wanted == _LABELS[0] and found in _DIAGNOSES else [found]
 
 
 def _key(name: str, prefix: str) -> str:
     return name.casefold().removeprefix(prefix)
 
 
-def _rows(table: Table, id_column: str, prefix: str, names: Sequence[str]) -> dict[str, Row]:
+def _rows(
+    table: Table, id_column: str, prefix: str, names: Sequence[str], label_columns: Sequence[str]
+) -> dict[str, Row]:
+    title = table.first(*label_columns)
+    stated = table.values(title).to_dict() if title else {}
     columns = {column_key(name): table.values(name).tolist() for name in names if name in table}
     rows: dict[str, Row] = {}
     problems = []
     for position, (number, name) in enumerate(table[id_column].items()):
         values = {key: column[position] for key, column in columns.items()}
-        first = rows.setdefault(_key(name, prefix), Row(values, f"{table.path.name}, row {number}"))
+        row = Row(values, f"{table.path.name}, row {number}", stated.get(number, ""))
+        first = rows.setdefault(_key(name, prefix), row)
         if not name:
             problems.append((number, f"has no {id_column}"))
-        elif first.values != values:
+        elif (first.values, first.label) != (values, row.label):
             problems.append((number, f"{name} conflicts with {first.where}"))
     table.refuse(problems)
     return rows
@@ -132,23 +146,20 @@ def _scans(
 
 
 def _session_order(folder: Path) -> tuple[float, str]:
-    return _time(_key(folder.name, "ses-")) or 0, folder.name
+    time = _time(_key(folder.name, "ses-"))
+    return math.inf if time is None else time, folder.name
 
 
 def _time(session: str) -> float | None:
     """A session's place in time, as far as its name tells."""
-    if session in ("bl", "baseline", "sc", "screening", "pre"):
+    if _FIRST_SESSION.fullmatch(session):
         return -1
     return int(number[0]) if (number := re.search(r"\d+", session)) else None
 
 
-def _stated(row: Row, data: Data) -> str:
-    return next(filter(None, map(row.get, _label_names(data))), "")
-
-
 def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -> tuple[str, str]:
     """The session's diagnosis, else the nearest session's, else the person's; or why none."""
-    known = {name: label for name, row in sessions.items() if (label := _stated(row, data))}
+    known = {name: row.label for name, row in sessions.items() if row.label}
     times = {name: time for name in known if (time := _time(name)) is not None}
     now = _time(session)
     if session in known:
@@ -158,11 +169,11 @@ def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -
     elif len(set(known.values())) > 1:
         return "", "no label: its session has none, and the person's other sessions disagree"
     else:
-        label = next(iter(known.values()), _stated(person, data))
+        label = next(iter(known.values()), person.label)
     if not label:
         unlisted = person is _NO_ROW
         return "", f"no label: {'not in the participants table' if unlisted else person.where}"
-    return labels.regroup(label, _stated(person, data).upper(), data.groups)
+    return labels.regroup(label, person.label.upper(), data.groups)
 
 
 def _features(

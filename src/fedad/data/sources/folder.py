@@ -1,7 +1,7 @@
 """`data=folder`: a folder for each class, with people recognised from the files' names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -9,15 +9,15 @@ import pandas as pd
 from fedad.config.data import Data
 from fedad.data import cells
 from fedad.data.imaging.files import DICOMS, PICTURES, files_of
-from fedad.data.sources import tree
+from fedad.data.people import some
+from fedad.data.sources import labels, tree
 from fedad.data.sources.listing import Listing, pattern
+from fedad.data.sources.names import bids_id, study_id
 from fedad.errors import ConfigError, DataError
 
 BARRED: dict[str, str] = {}
 
-_ADNI = re.compile(r"(?<!\d)(\d{3})_?S_?(\d{4,5})(?!\d)", re.IGNORECASE)
-_OTHERS = re.compile(r"OAS\d_?\d{4}|(?<![a-z])sub-[a-z\d]+", re.IGNORECASE)
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[ _-]?(set|data|images)?", re.I)
 
 
 def read(data: Data) -> Listing:
@@ -30,12 +30,14 @@ def read(data: Data) -> Listing:
     if data.pattern and data.one_file_per_person:
         raise ConfigError("Give data.pattern or data.one_file_per_person=true, not both.")
     own = pattern("data.pattern", data.pattern) if data.pattern else None
-    tops = [path.name for path in root.iterdir() if path.is_dir() and path.name[0] not in "._"]
-    depth = 2 if tops and {top.casefold() for top in tops} <= _SPLITS else 1
+    splits = _splits(root)
+    depth = 2 if splits else 1
 
     left_out: list[tuple[str, str]] = []
     records, unknown = [], []
-    for parts in _images(root, depth, left_out):
+    found = list(_images(root, splits, left_out))
+    _refuse_deeper_classes(found, depth)
+    for parts in found:
         image, name = "/".join(parts), "/".join(parts[depth:])
         subject, site = _person(name, own)
         if not subject and data.one_file_per_person:
@@ -52,8 +54,8 @@ def read(data: Data) -> Listing:
     if (rows["site"] == "").any():
         rows["site"] = ""
     listing = Listing(root, rows, left_out=left_out)
-    if depth == 2:
-        listing.notes.append(f"The folders {', '.join(sorted(tops))} are pooled and split anew.")
+    if splits:
+        listing.notes.append(f"The folders {', '.join(splits)} are pooled and split anew.")
     if data.one_file_per_person:
         listing.notes.append(
             "You stated that each file is another person. If not, the test scores are too high."
@@ -61,23 +63,59 @@ def read(data: Data) -> Listing:
     return listing
 
 
-def _images(root: Path, depth: int, left_out: list[tuple[str, str]]) -> Iterator[tuple[str, ...]]:
+def _splits(root: Path) -> list[str]:
+    """The folders of a ready-made split. Alone among others, `test` or `valid` is a class."""
+    tops = sorted(path.name for path in root.glob("[!._]*") if path.is_dir())
+    splits = list(filter(_SPLIT.fullmatch, tops))
+    trains = any(name.casefold().startswith("train") for name in splits)
+    return splits if trains or splits == tops else []
+
+
+def _images(
+    root: Path, splits: Sequence[str], left_out: list[tuple[str, str]]
+) -> Iterator[tuple[str, ...]]:
     """Each image's path below `root`. A folder of DICOM files inside a class is one series."""
     for folder, names in tree.walk(root):
         parts = folder.relative_to(root).parts
-        series = tree.ending(names, DICOMS) if len(parts) > depth else []
-        if len(series) > 1:
+        # The class's folder and what lies below it; nothing, for a folder beside the splits.
+        below = (parts[1:] if parts[:1] and parts[0] in splits else ()) if splits else parts
+        dicoms = {name for name in names if _is_dicom(folder / name)}
+        if len(below) > 1 and len(dicoms) > 1:
             yield parts
-            names = sorted(set(names) - set(series))
-        images = set(tree.ending(names, (*tree.VOLUMES, *DICOMS, *PICTURES)))
+            names = sorted(set(names) - dicoms)
+        images = dicoms | set(tree.ending(names, (*tree.VOLUMES, *PICTURES)))
         pairs = {file.name for name in images for file in files_of(folder / name)}
         for name in names:
-            if name in images and len(parts) >= depth:
+            if name in images and below:
                 yield *parts, name
             elif name in images:
                 left_out.append(("/".join([*parts, name]), "no label: not in a class's folder"))
             elif name not in pairs:
                 left_out.append(("/".join([*parts, name]), "not an image that fedad reads"))
+
+
+def _is_dicom(file: Path) -> bool:
+    """Scanners export files named like IM0001, or by a dotted number, with no ending."""
+    if file.suffix[1:].isalpha() or file.name.upper() == "DICOMDIR":
+        return file.suffix.lower() in DICOMS
+    from pydicom.misc import is_dicom
+
+    try:
+        return is_dicom(file)
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _refuse_deeper_classes(images: Sequence[tuple[str, ...]], depth: int) -> None:
+    """With a folder for each hospital or view, those would be taken for the classes."""
+    outer = {parts[depth - 1] for parts in images}
+    inner = set(filter(labels.is_known, {parts[depth] for parts in images if parts[depth + 1 :]}))
+    if len(inner) > 1 and not any(map(labels.is_known, outer)):
+        raise DataError(
+            f"The classes would be {some(outer)}, but {some(inner)} inside them look like the "
+            "diagnoses. Set data.root to the folder that holds those, or list the images with "
+            "their labels and sites for data=table."
+        )
 
 
 def _person(name: str, own: re.Pattern[str] | None) -> tuple[str, str]:
@@ -89,9 +127,8 @@ def _person(name: str, own: re.Pattern[str] | None) -> tuple[str, str]:
         unnamed = [i for i in range(1, own.groups + 1) if i != own.groupindex.get("site")]
         subject = named["subject"] if "subject" in named else found[unnamed[0] if unnamed else 0]
         return subject or "", named.get("site") or ""
-    if found := _ADNI.search(name):
-        return f"{found[1]}_S_{found[2]}", found[1]
-    return (found[0] if (found := _OTHERS.search(name)) else ""), ""
+    subject, site = study_id(name)
+    return subject or bids_id(name), site
 
 
 def _unrecognised(images: list[str], total: int, data: Data) -> str:

@@ -12,9 +12,10 @@ from fedad.data import cells
 # From health to disease, so that the positive class of a pair is the disease.
 _SCALE = (
     "CN NC HC CU NL CTL CTRL control controls healthy normal nondemented negative neg no false "
-    "benign sMCI SMC SCD EMCI MCI LMCI pMCI verymild verymilddemented mild milddemented moderate "
-    "moderatedemented severe converted AD alzheimer alzheimers dementia demented patient patients "
-    "case disease abnormal positive pos yes true malignant"
+    "stable benign sMCI MCInc SMC SCD EMCI MCI LMCI pMCI MCIc verymild verymilddemented "
+    "verymilddementia mild milddemented milddementia moderate moderatedemented moderatedementia "
+    "severe converted AD alzheimer alzheimers dementia demented patient patients case disease "
+    "abnormal positive pos yes true malignant"
 )
 _RANKS = {name.casefold(): rank for rank, name in enumerate(_SCALE.split())}
 _SPELLINGS = ("CN", "SMC", "EMCI", "MCI", "LMCI", "AD", "mild", "severe")
@@ -37,12 +38,21 @@ def spell(labels: pd.Series, chosen: Sequence[str]) -> pd.Series:
 def order(labels: Iterable[str]) -> tuple[str, ...]:
     """Known diagnoses by severity, with any other after the healthy ones; numbers by value."""
 
+    names = set(labels)
+    negations = {no + _letters(name) for name in names for no in ("no", "non", "not")}
+
     def position(label: str) -> tuple[float, list[str | float]]:
+        # The stem of non-COVID, amyloid- and amyloid negative tells nothing of their order.
+        denied = _letters(label) in negations or re.search(r"(-|[\W_]neg(ative)?)$", label, re.I)
+        rank = _RANKS["no"] if denied else _RANKS.get(_letters(label), _RANKS["benign"] + 0.5)
         parts = re.split(r"((?:^-)?\d+(?:\.\d+)?)", label.casefold())
-        rank = _RANKS.get(_letters(label), _RANKS["benign"] + 0.5)
         return rank, [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
-    return tuple(sorted(set(labels), key=lambda label: (position(label), label)))
+    return tuple(sorted(names, key=lambda label: (position(label), label)))
+
+
+def is_known(label: str) -> bool:
+    return _letters(label) in _RANKS
 
 
 def slips(people: Mapping[str, int], chosen: Sequence[str]) -> dict[str, str]:
@@ -93,8 +103,8 @@ def _resembles(label: str, other: str) -> bool:
     """A slip of the fingers, rather than a diagnosis or a grade of its own."""
     ours, theirs = (re.sub(r"[\d.]", "", name.casefold()) for name in (label, other))
     if _letters(label) == _letters(other):
-        return not re.search(r"\d", label)
-    if ours == theirs or _letters(label) in _RANKS:
+        return not re.search(r"\d|[+-]$", label)
+    if ours == theirs or is_known(label):
         return False
     if len(ours) >= len(theirs) + 2:
         return False

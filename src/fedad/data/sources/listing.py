@@ -12,7 +12,7 @@ from fedad.config.data import Data
 from fedad.data import cells
 from fedad.data.manifest import COLUMNS, Manifest
 from fedad.data.people import some
-from fedad.data.sources import labels
+from fedad.data.sources import labels, names
 from fedad.data.tables import Problem
 from fedad.errors import ConfigError, DataError
 
@@ -117,7 +117,8 @@ def _gaps(listing: Listing) -> Iterator[Problem]:
     for column in ("subject", "label", "site"):
         empty = rows[column] == ""
         if column != "site" or not empty.all():
-            yield from ((index, f"has no {column}") for index in rows.index[empty])
+            hint = " (data.columns.site=null ignores sites)" if column == "site" else ""
+            yield from ((index, f"has no {column}{hint}") for index in rows.index[empty])
 
 
 def _files(listing: Listing) -> Iterator[Problem]:
@@ -139,9 +140,21 @@ def _files(listing: Listing) -> Iterator[Problem]:
 
 def _people(listing: Listing) -> Iterator[Problem]:
     rows = listing.rows[listing.rows["subject"] != ""]
-    # Spreadsheets drop leading zeros. Two people or one? Guessing two could leak.
-    bare = rows["subject"].map(lambda subject: re.sub(r"^0+(?=\d+$)|(?<=\d)\.0$", "", subject))
-    for _, own in rows[rows["subject"].groupby(bare).transform("nunique") > 1].groupby(bare):
-        spellings = " and ".join(sorted(set(own["subject"])))
-        for index in own.index:
-            yield index, f"the IDs {spellings} differ only in zeros: write one, or rename one"
+    # Taking one person for two could put them in both training and test.
+    suspicions = {
+        "differ only in zeros: write one, or rename one": _without_zeros,
+        "name scans of one person: give them that person's ID": _without_visit,
+    }
+    for problem, shorten in suspicions.items():
+        bare = rows["subject"].map(shorten)
+        for _, own in rows[rows["subject"].groupby(bare).transform("nunique") > 1].groupby(bare):
+            yield from ((index, f"the IDs {some(own['subject'])} {problem}") for index in own.index)
+
+
+def _without_zeros(subject: str) -> str:
+    """Spreadsheets drop leading zeros, and pandas adds a trailing one."""
+    return re.sub(r"^0+(?=\d+$)|(?<=\d)\.0$", "", subject)
+
+
+def _without_visit(subject: str) -> str:
+    return names.study_id(subject)[0] or re.sub(r"[_/]ses-.*", "", subject)

@@ -8,10 +8,12 @@ from fedad.config.data import Data
 from fedad.data.feature_columns import read_features
 from fedad.data.sources import tree
 from fedad.data.sources.listing import Listing
-from fedad.data.tables import Table, read_table
+from fedad.data.tables import Table, column_key, read_table
 from fedad.errors import ConfigError, DataError
 
 BARRED: dict[str, str] = {}
+
+_SPLITS = ("role", "split", "fold", "set", "subset", "partition", "client")
 
 
 def read(data: Data) -> Listing:
@@ -35,12 +37,18 @@ def read_rows(path: Path, root: Path, data: Data) -> Listing:
         raise DataError(f"{error}\nName the right one with {' '.join(keys)}.") from None
 
     rows = pd.DataFrame({"image": "", "site": ""}, index=list(table.rows))
-    readers = {"image": table.paths, "site": table.__getitem__}  # NA can be a site's initials
     for role, name in named.items():
-        rows[role] = readers.get(role, table.values)(name)
+        rows[role] = table.paths(name) if role == "image" else table.values(name)
+        if role == "site":  # NA can be a site's initials
+            rows[role] = rows[role].mask(table[name].str.upper() == "NA", table[name])
     _refuse_copies(table, rows, data)
     features, problems = read_features(table, data.features, data.categorical, data.missing)
-    return Listing(root, rows, features, table=path, problems=problems)
+    notes = [
+        f"The column '{name}' is not used: fedad makes its own split, by person."
+        for name in table.header
+        if column_key(name) in _SPLITS and name not in [*named.values(), *data.features]
+    ]
+    return Listing(root, rows, features, table=path, problems=problems, notes=notes)
 
 
 def _refuse_copies(table: Table, rows: pd.DataFrame, data: Data) -> None:

@@ -21,14 +21,14 @@ def root_of(data: Data) -> Path:
     """`data.root`, for a source that cannot do without it."""
     if data.root is None:
         raise ConfigError(f"data={data.name} needs its folder: add data.root=DIR.")
-    root = Path(data.root).expanduser().resolve()
+    root = Path(data.root).resolve()
     if not root.is_dir():
         raise DataError(f"data.root={data.root} is not a folder.")
     return root
 
 
 def table_of(data: Data) -> Path | None:
-    return Path(data.table).expanduser().absolute() if data.table else None
+    return Path(data.table).absolute() if data.table else None
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
