@@ -226,3 +226,13 @@ def test_inside_another_hydra_app(tmp_path):
     command = [sys.executable, "-W", "error::UserWarning", "app.py", "-m", "n=4,5"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert [line for line in done.stdout.splitlines() if "got" in line] == ["got 4 1", "got 5 1"]
+
+
+def test_a_regular_expression_is_one_value_in_a_sweep():
+    [point] = load_sweep(["data=folder", r"data.pattern=(p\d{2,3})"]).points
+    assert point.config.data.pattern == r"(p\d{2,3})"
+
+
+def test_another_sources_setting_names_that_source():
+    with pytest.raises(ConfigError, match="of data=adni or data=bids, not of data=table"):
+        load(["data=table", "data.visits=baseline"])

@@ -13,6 +13,8 @@ from fedad.errors import ConfigError
 
 _SWEEP_FLAGS = ("-m", "--multirun")
 _CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
+# Commas in these belong to the value, as in the regular expression \d{2,3}.
+_NEVER_AXES = ("output_dir", "cache_dir", "data.pattern", "data.description")
 _ASSIGNMENT = re.compile(r"([+~]*[\w.@/-]+)\s*=(.*)", re.DOTALL)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*({_QUOTED}|[^,]+)")
@@ -93,10 +95,10 @@ def _value(key: str, value: str, sweep: bool) -> str:
         return ",".join(f"[{','.join(_texts(items))}]" for items in lists)
     if not keys.is_text(key) or re.fullmatch(_QUOTED, value):
         return value
-    one_path = key in ("output_dir", "cache_dir") or (
+    whole = key in _NEVER_AXES or (
         key in keys.PATHS and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
     )
-    return ",".join(_texts(value)) if sweep and not one_path else _quote(value)
+    return ",".join(_texts(value)) if sweep and not whole else _quote(value)
 
 
 def _texts(listed: str) -> list[str]:

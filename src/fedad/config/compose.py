@@ -122,7 +122,7 @@ class Composer:
                 f"hydra/launcher=NAME, or add the key with +{key}=VALUE."
             )
         owners: dict[str, list[str]] = {}
-        for group in ("agg", "partition"):
+        for group in ("agg", "data", "partition"):
             for option in self.options(group):
                 stored = self.loader.repository.load_config(f"{group}/{option}")
                 assert stored is not None
