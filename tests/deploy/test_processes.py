@@ -94,7 +94,12 @@ def machine(tmp_path):
 def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     machine, hospitals, tmp_path, assert_same_run
 ):
-    trial = machine.start("trial", *hospitals.small, f"data.table={hospitals.root / 'pooled.csv'}")
+    # Names that FLARE would take for a number and for false.
+    pooled = (hospitals.root / "pooled.csv").read_text()
+    renamed = pooled.replace(",north\n", ",2\n").replace(",south\n", ",F\n")
+    (tmp_path / "a.csv").write_text(renamed)
+    data = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root}"]
+    trial = machine.start("trial", *hospitals.small, *data)
     until(trial, "joins a job")
     processes = family(trial)
     assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
@@ -104,7 +109,8 @@ def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     assert not alive(processes)
     assert not list((tmp_path / "tmp").glob("fedad*"))
     [run] = Run.find(tmp_path / "runs")
-    assert_same_run(run, hospitals.simulate(tmp_path / "simulated", "split=none"))
+    assert_same_run(run, hospitals.simulate(tmp_path / "simulated", "split=none", *data))
+    assert list(run.result["sites"]) == ["2", "F"]
 
 
 def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(

@@ -85,7 +85,7 @@ class Coordinator:
             raise DataError(f"Every site has only the label {self.classes[0]}.")
         precisions = {offer.precision for offer in offers}
         precisions |= {own.precision} if job.config.split != "none" else set()
-        precision = precisions.pop() if len(precisions) == 1 else "fp32"
+        precision: m.Precision = precisions.pop() if len(precisions) == 1 else "fp32"
         self.hardware = Hardware(own.device, precision)
         self.devices = " + ".join(sorted({offer.device for offer in offers}))
 
@@ -153,7 +153,7 @@ class Coordinator:
         loop = Loop(config, method, model, sites)
         best, history = checkpoints.fit(loop, self.folder / "checkpoints" / "0", recorder.history)
         personal = loop.personal(best.kept)
-        models = {None: network.state_dict() | best.weights, **personal}
+        models = dict([(None, network.state_dict() | best.weights), *personal.items()])
         stored.save(self.folder, models, self.job.sites, self.classes, encoder)
 
         tested = sites.evaluate("test", best.weights, personal)

@@ -36,7 +36,7 @@ class SiteApp:
     @collab.init
     def start(self) -> None:
         self._server = collab.server
-        self._site = Site(collab.site_name, Local.inherited(), self._exchange)
+        self._site = Site(_plain(collab.site_name), Local.inherited(), self._exchange)
 
     @collab.publish
     def answer(self, frame: bytes) -> bytes:
@@ -70,7 +70,7 @@ class ServerApp:
         workspace, job_id = collab.workspace, collab.fl_ctx.get_job_id()
         self._abort = collab.context.abort_signal
         folder = Path(workspace.get_run_dir(job_id))
-        console.file = transcript = _Transcript()  # type: ignore[assignment]
+        console.file = transcript = _Transcript()
         collab.fl_ctx.get_engine().register_app_command(
             package.PROGRESS, lambda topic, data, fl_ctx: {"text": transcript.getvalue()}
         )
@@ -79,7 +79,7 @@ class ServerApp:
             job_file = Path(workspace.get_app_config_dir(job_id)) / package.JOB
             job = msgspec.json.decode(job_file.read_bytes(), type=Job)
             channels = {
-                site.name: partial(self._call, site, job.timeout) for site in collab.clients
+                _plain(site.name): partial(self._call, site, job.timeout) for site in collab.clients
             }
             if missing := sorted(set(job.sites) - set(channels)):
                 raise RunError(
@@ -101,7 +101,7 @@ class ServerApp:
 
     @collab.publish
     def exchange(self, frame: bytes) -> bytes:
-        return self._coordinator.exchange(collab.caller, frame)
+        return self._coordinator.exchange(_plain(collab.caller), frame)
 
     def _call(self, site: Any, timeout: float, frame: bytes) -> bytes:
         """Wait for as long as the site says that it is working, since a round can take hours.
@@ -127,15 +127,18 @@ class ServerApp:
         except (CollabCallError, RunAborted) as error:
             if not self._abort.triggered:
                 raise Fault(f"it cannot be reached ({error})") from None
-            silent = f", while {', '.join(sorted(self._silent))} did not answer" * bool(
-                self._silent
-            )
+            names = ", ".join(sorted(map(_plain, self._silent)))
+            silent = f", while {names} did not answer" if names else ""
             raise RunError(
                 f"FLARE stopped the job{silent}. It does so on request, and when a site's job "
                 "process dies or the site restarts. Repeat the command to resume."
             ) from None
         self._silent.discard(site.name)
         return answer
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix(package.PREFIX)
 
 
 class _Transcript(io.StringIO):

@@ -13,6 +13,7 @@ import msgspec
 
 from fedad.console import say
 from fedad.deploy import local as settings
+from fedad.deploy.package import PREFIX
 from fedad.deploy.restrictions import restrict
 from fedad.errors import ConfigError, RunError
 
@@ -64,7 +65,7 @@ class Kit:
         words = [sys.executable, "-u", "-m", f"nvflare.private.fed.app.{kind}.{kind}_train"]
         words += ["-m", str(self.path), "-s", f"fed_{kind}.json", "--set", "secure_train=true"]
         words += ["org=fedad", "config_folder=config"]
-        words += [f"uid={self.card.name}"] * (kind == "client")
+        words += [f"uid={PREFIX}{self.card.name}"] * (kind == "client")
         return words, os.environ | {
             settings.VARIABLE: msgspec.json.encode(local).decode(),
             # Or a finished job waits 15 minutes for a lost site to sign off.

@@ -12,6 +12,8 @@ from fedad.deploy.job import Job
 from fedad.seeds import digest
 
 JOB, OUTCOME, PROGRESS = "fedad.json", "outcome.json", "progress"
+# Before each site's name, or FLARE would read F as false and 002 as a number.
+PREFIX = "site-"
 
 _CONTROLLER = "nvflare.collab.runtime.controller.CollabController"
 _EXECUTOR = "nvflare.collab.runtime.executor.CollabExecutor"
@@ -38,7 +40,7 @@ def write(job: Job, parent: Path) -> Path:
     files = {
         "meta.json": {
             "name": name(job),
-            "deploy_map": {"server": ["server"], "site": job.sites},
+            "deploy_map": {"server": ["server"], "site": [PREFIX + site for site in job.sites]},
             "min_clients": job.quorum,
         },
         f"server/config/{JOB}": msgspec.to_builtins(job),

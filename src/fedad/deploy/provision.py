@@ -15,6 +15,7 @@ from nvflare.lighter.impl.static_file import StaticFileBuilder
 from nvflare.lighter.impl.workspace import WorkspaceBuilder
 from nvflare.lighter.provisioner import Provisioner
 
+from fedad.deploy import package
 from fedad.deploy.kit import ADMIN, CARD, Card
 from fedad.errors import ConfigError, RunError
 
@@ -29,7 +30,7 @@ def provision(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
         project.add_participant(Participant("server", host, "fedad", {"fed_learn_port": port}))
         project.add_participant(Participant("admin", ADMIN, "fedad", {"role": "lead"}))
         for site in sites:
-            project.add_participant(Participant("client", site, "fedad"))
+            project.add_participant(Participant("client", package.PREFIX + site, "fedad"))
     except ValueError as error:
         raise ConfigError(f"--server must be a host name or an IPv4 address: {error}") from None
     builders = [WorkspaceBuilder(), StaticFileBuilder(config_folder="config"), CertBuilder()]
@@ -39,7 +40,10 @@ def provision(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
             raise RunError(f"FLARE could not make the kits: {made[CtxKey.ERRORS]}")
         folder.mkdir(parents=True, exist_ok=True)
         kits = [("server", "server", host), ("admin", "admin", ADMIN)]
-        for role, name, source in [*kits, *(("site", site, site) for site in sites)]:
+        for role, name, source in [
+            *kits,
+            *(("site", site, package.PREFIX + site) for site in sites),
+        ]:
             kit = Path(made[CtxKey.CURRENT_PROD_DIR]) / source
             kit.chmod(0o700)
             card = Card(role, name, host, port, tuple(sorted(sites)))
@@ -58,8 +62,8 @@ def _check(folder: Path, port: int, sites: Sequence[str]) -> None:
         raise ConfigError(f"A consortium has 2 to {_MOST_SITES} sites, not {len(sites)}")
     taken = {"server", "admin"}
     for site in sites:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", site):
-            raise ConfigError(f"'{site}': a site's name has up to 60 letters, digits, - and _")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,49}", site):
+            raise ConfigError(f"'{site}': a site's name has up to 50 letters, digits, - and _")
         if site.lower() in taken:
             raise ConfigError(f"The name {site} is taken by another kit")
         taken.add(site.lower())

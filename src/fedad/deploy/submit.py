@@ -85,7 +85,11 @@ def _running(session: Session, job: Job) -> str | None:
 
 def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
     deadline, told = time.monotonic() + job.timeout, False
-    while missing := sorted(set(job.sites) - {c.name for c in session.get_connected_client_list()}):
+    while True:
+        connected = {client.name for client in session.get_connected_client_list()}
+        missing = [site for site in job.sites if package.PREFIX + site not in connected]
+        if not missing:
+            return
         if time.monotonic() > deadline:
             raise RunError(
                 f"These sites did not connect within {job.timeout:g} seconds (--timeout): "

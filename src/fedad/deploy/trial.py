@@ -55,8 +55,9 @@ def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Ru
         )
 
     def watch() -> None:
-        if (status := processes["server"].poll()) is not None:
-            raise RunError(f"The trial's server ended with status {status}.")
+        ended = [name for name, process in processes.items() if process.poll() is not None]
+        if "server" in ended or len(job.sites) - len(ended) < job.quorum:
+            raise RunError(f"These processes of the trial have ended: {', '.join(ended)}.")
 
     with ExitStack() as cleanup:
         for number in (signal.SIGTERM, signal.SIGHUP):
