@@ -26,7 +26,7 @@ def test_every_aggregator_trains_every_backbone_split_and_unsplit(make_loop, bac
             loop = make_loop(
                 *(f"backbone={backbone}", f"split={split}", f"agg={name}", "oversample=false"),
                 *("fraction=0.5", "lr=1e-4"),
-                rows=2,
+                rows=6,
             )
             start = loop.start()
             state = loop.advance(start)
