@@ -90,8 +90,8 @@ def _require_sites(rows: pd.DataFrame) -> None:
     unplaced = rows.loc[rows["site"] == "", "subject"]
     if len(unplaced) == len(rows):
         raise ConfigError(
-            "partition=site, but the data names no sites: set data.columns.site, or use "
-            "partition=iid"
+            "partition=site, but the data names no sites: set data.columns.site (for data=folder, "
+            "a group (?P<site>...) in data.pattern), or use partition=iid"
         )
     if len(unplaced):
         raise DataError.listing(

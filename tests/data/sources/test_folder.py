@@ -81,3 +81,12 @@ def test_a_class_may_be_called_valid(write, read):
     write("valid/sub-1.png")
     write("blurred/sub-2.png")
     assert read("folder").classes == ("blurred", "valid")
+
+
+def test_what_fedad_wrote_is_no_class(write, read):
+    outputs = ["report/.written.json", "report/report.html", "report/figures/roc.png"]
+    outputs += ["one/result.json", "one/config.yaml", "one/cohort.csv"]
+    for name in ["AD/1.png", "CN/2.png", *(f"runs/{name}" for name in outputs)]:
+        write(name)
+    manifest = read("folder", one_file_per_person=True)
+    assert (manifest.classes, manifest.left_out) == (("CN", "AD"), ())

@@ -214,3 +214,8 @@ def test_a_setting_that_the_source_would_ignore_is_refused(read, source, setting
 def test_a_name_that_starts_with_a_tilde_is_only_a_name(read):
     with pytest.raises(DataError, match=r"Cannot read .*~\$scans.xlsx"):
         read("table", table="~$scans.xlsx")
+
+
+def test_a_feature_without_any_value_is_reported(study):
+    manifest = study({(2, "apoe4"): "NA"}, features=("age", "apoe4"))
+    assert manifest.notes == ("Features that nobody has a value for: apoe4.",)

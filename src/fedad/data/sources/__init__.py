@@ -4,7 +4,6 @@ A source is a module with `read(data) -> Listing` and `BARRED`, the columns that
 features, each with the reason.
 """
 
-import dataclasses
 from importlib import import_module
 
 from msgspec.structs import asdict, replace
@@ -28,17 +27,10 @@ def read(data: Data, *, features: bool = True, partial: bool = False) -> Manifes
 
     `partial` data, such as one site's share, may lack some of the classes.
     """
-    _refuse_unread(data)
-    manifest = _read(data, features, partial)
-    if data.columns.site is None:
-        return dataclasses.replace(manifest, rows=manifest.rows.assign(site=""))
-    return manifest
-
-
-def _read(data: Data, features: bool, partial: bool) -> Manifest:
     if data.name == "demo":
         check_features(data, {})
         return import_module("fedad.data.demo").manifest(data)
+    _refuse_unread(data)
     source = import_module(f"{__name__}.{data.name}")
     check_features(data, source.BARRED)
     if not features:
@@ -60,5 +52,5 @@ def _refuse_unread(data: Data) -> None:
             f"data={data.name} does not read {' or '.join(unread)}. For labels, people or sites of "
             "your own, edit the manifest.csv that `fedad prepare` writes, and use data=table."
         )
-    if data.people and data.name != "demo":
+    if data.people:
         raise ConfigError(f"data.people sizes the demo only: data={data.name} reads everybody.")

@@ -54,7 +54,7 @@ def finish(listing: Listing, data: Data, partial: bool) -> Manifest:
     written = listing.rows["subject"]
     rows = listing.rows = listing.rows.assign(
         subject=labels.unify(written),
-        site=labels.unify(listing.rows["site"].map(cells.code)),
+        site=labels.unify(listing.rows["site"].map(cells.code)) if data.columns.site else "",
         label=labels.spell(listing.rows["label"], chosen),
     )
     if respelled := sorted(set(written) - set(rows["subject"])):
@@ -87,9 +87,12 @@ def finish(listing: Listing, data: Data, partial: bool) -> Manifest:
 
     rows = listing.rows
     features = pd.DataFrame() if listing.features is None else listing.features
+    features = features.reindex(rows.index)
+    if empty := some(name for name in features if features[name].isna().all()):
+        listing.notes.append(f"Features that nobody has a value for: {empty}.")
     return Manifest(
         rows=rows[list(COLUMNS)].reset_index(drop=True),
-        features=features.reindex(rows.index).reset_index(drop=True),
+        features=features.reset_index(drop=True),
         classes=chosen or found,
         root=listing.root,
         left_out=tuple(listing.left_out),

@@ -15,6 +15,12 @@ VOLUMES = tuple(ending for ending in files.VOLUMES if not ending.startswith(".im
 
 # What operating systems, archivers and open workbooks leave behind.
 _LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+# A run, a prepared data set and a report, which data.root=. puts inside the source.
+_OUTPUTS = (
+    {"result.json", "config.yaml"},
+    {"prepared.json", "manifest.csv"},
+    {".written.json", "report.html"},
+)
 
 
 def root_of(data: Data) -> Path:
@@ -39,6 +45,9 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
     for top, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(top)
+        if here != root and any(marks.issubset(names) for marks in _OUTPUTS):
+            folders.clear()
+            continue
         folders[:] = sorted(
             name for name in folders if not name.startswith(_LITTER) and not _circles(here / name)
         )
