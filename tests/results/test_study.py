@@ -208,3 +208,18 @@ def test_the_methods_say_what_was_run(write):
         assert phrase in text
     assert "stopping" not in text
     assert "table" not in text
+
+
+def test_the_methods_give_the_split_and_the_preprocessing_as_they_were(write):
+    run = write(preprocess__register=True, preprocess__slices=5)
+    [study], _ = collect([run])
+    text = paragraph(study, compared=False)
+    assert "test sets (60, 20 and 20 %)" in text
+    assert "registered to MNI space and cut into 5 slices." in text
+
+
+def test_every_runs_notes_are_shown(write):
+    runs = [write(facts={"notes": ["All."]}), write(seed=1, facts={"notes": ["All.", "One."]})]
+    [study], _ = collect(runs)
+    sections = {section.title: section.items for section in chapter(study, False).sections}
+    assert sections["Notes"] == ["All.", "In 1 of 2 runs: One."]

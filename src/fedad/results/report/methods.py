@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+import pandas as pd
+
 from fedad.results.metrics import RESAMPLES
 from fedad.results.report import factors
 from fedad.results.report.study import Study
@@ -54,7 +56,7 @@ def _data(study: Study, every: _Configurations) -> list[str]:
     kind = "a synthetic data set" if "synthetic" in study.marks else "a data set"
     size = f"{data.scans:,} scans of {data.people:,} people" if data.people and data.scans else ""
     splits = {
-        "hold-out": "training, validation and test sets (70, 10 and 20 %)",
+        "hold-out": f"training, validation and test sets{_shares(study)}",
         "cross-validation": "five folds, each with its own validation people",
     }
     ways = _either(splits[str(one["evaluation"])] for one in every.members)
@@ -65,6 +67,16 @@ def _data(study: Study, every: _Configurations) -> list[str]:
         f"People, not scans, were split into {ways}, stratified by label, with "
         f"{'seeds' if several else 'seed'} {seeds}.",
     ]
+
+
+def _shares(study: Study) -> str:
+    """As they came out: many small sites hold out far more people than the split aims at."""
+    cohorts = [t.run.cohort for t in study.trials if t.fold is None and t.run.cohort is not None]
+    if not cohorts:
+        return ""
+    roles = pd.concat(cohort.drop_duplicates("subject")["role"] for cohort in cohorts)
+    shares = [f"{100 * (roles == role).mean():.0f}" for role in ("train", "val", "test")]
+    return f" ({series(shares)} %)"
 
 
 def _models(study: Study, every: _Configurations) -> list[str]:
@@ -94,6 +106,11 @@ def _models(study: Study, every: _Configurations) -> list[str]:
         )
         frozen += f", with a frozen stem{images.limit(stem)}" if stem else ""
         sentences.append(f"Image networks read {shapes} and started from {start}{frozen}.")
+        steps = [
+            images.qualified("bias-corrected and registered to MNI space", "preprocess.register"),
+            images.qualified("cut into {} slices", "preprocess.slices", lambda n: n != 1),
+        ]
+        sentences.append(f"Each scan was {_list(steps)}." * any(steps))
     if tables := every.where("backbone.reads_table"):
         widths = _either(str(one["data.features"]).count(",") + 1 for one in tables.members)
         sentences.append(

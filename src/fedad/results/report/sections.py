@@ -1,5 +1,6 @@
 """What a report says about one study, and in what order."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -83,7 +84,7 @@ def chapter(study: Study, figures: bool) -> Chapter:
         Section("Methods", [text]),
         Section("All metrics", [tables.spread(study)], folded=True),
         Section("Sites", [tables.sites(study), tables.cross_site(study, isolated)], folded=True),
-        Section("Notes on the data", list(study.facts.notes), folded=True),
+        Section("Notes", _notes(study), folded=True),
         Section("Every run", [tables.runs(study)], folded=True),
     ]
     findings = [_headline(study), _rivals(pairs), *_effects(found), *_confounders(study)]
@@ -93,6 +94,13 @@ def chapter(study: Study, figures: bool) -> Chapter:
         findings.append("For figures, report on this data set's runs alone.")
     kept = [section for section in sections if section.items]
     return Chapter(study, list(filter(None, findings)), text, kept)
+
+
+def _notes(study: Study) -> list[str]:
+    """A poor registration, or a label missing from a test set, may concern only some runs."""
+    runs = Counter(note for trial in study.trials for note in trial.facts.notes)
+    total = len(study.trials)
+    return [note if n >= total else f"In {n} of {total} runs: {note}" for note, n in runs.items()]
 
 
 def _headline(study: Study) -> str:
