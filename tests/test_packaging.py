@@ -84,6 +84,14 @@ def test_run_continues_a_broken_install(checkout):
     assert [path.name for path in packages.iterdir()] == ["whole.dist-info"]
 
 
+def test_run_keeps_a_venv_that_only_lacks_pip(checkout):
+    python = checkout / ".venv" / "bin" / "python"
+    python.write_text(python.read_text().replace("esac", '*"pip --version") exit 1;; esac'))
+    (checkout / ".venv" / "mine").touch()
+    assert run(checkout).stdout == "ran\n"
+    assert (checkout / ".venv" / "mine").exists()
+
+
 def test_run_refuses_an_unsupported_python(checkout):
     shutil.rmtree(checkout / ".venv")
     project = checkout / "pyproject.toml"
