@@ -219,3 +219,14 @@ def test_a_name_that_starts_with_a_tilde_is_only_a_name(read):
 def test_a_feature_without_any_value_is_reported(study):
     manifest = study({(2, "apoe4"): "NA"}, features=("age", "apoe4"))
     assert manifest.notes == ("Features that nobody has a value for: apoe4.",)
+
+
+def test_the_label_in_another_code_is_no_feature(write, read):
+    def study(rows):
+        table = write("t.csv", [["subject", "label", "dx"], *rows])
+        return read("table", table=str(table), columns={"image": None}, features=("dx",))
+
+    rows = [[f"p{i}", ("CN", "AD")[i % 2], i % 2 if i else ""] for i in range(40)]
+    with pytest.raises(DataError, match="must not include dx: it is the label"):
+        study(rows)
+    assert len(study([*rows, ["q", "CN", 1]]).rows) == 41

@@ -16,6 +16,8 @@ from fedad.data.sources import labels, names
 from fedad.data.tables import Problem
 from fedad.errors import ConfigError, DataError
 
+_BEYOND_CHANCE = 15  # people in each of two classes, who would not all match a feature by luck
+
 
 @dataclass
 class Listing:
@@ -88,6 +90,7 @@ def finish(listing: Listing, data: Data, partial: bool) -> Manifest:
     rows = listing.rows
     features = pd.DataFrame() if listing.features is None else listing.features
     features = features.reindex(rows.index)
+    _refuse_coded_labels(features, rows)
     if empty := some(name for name in features if features[name].isna().all()):
         listing.notes.append(f"Features that nobody has a value for: {empty}.")
     return Manifest(
@@ -113,6 +116,15 @@ def _chosen(data: Data) -> tuple[str, ...]:
     if data.classes is not None and len(set(map(cells.fold, chosen))) < max(2, len(chosen)):
         raise ConfigError("data.classes needs two labels or more, each listed once.")
     return chosen
+
+
+def _refuse_coded_labels(features: pd.DataFrame, rows: pd.DataFrame) -> None:
+    for name in features:
+        known = rows.assign(value=features[name]).dropna(subset="value")
+        pairs = known.groupby(["label", "value"])["subject"].nunique()
+        one_to_one = len(pairs) == known["label"].nunique() == known["value"].nunique()
+        if one_to_one and (pairs >= _BEYOND_CHANCE).sum() > 1:
+            raise DataError(f"data.features must not include {name}: it is the label, in a code.")
 
 
 def _gaps(listing: Listing) -> Iterator[Problem]:
