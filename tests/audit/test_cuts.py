@@ -48,7 +48,7 @@ def assert_bytes_match(settings):
         "split=stage3 fraction=0.5 rounds=3 clients=3 backbone=multi_input quantize=true",
         "split=stage4 u_shaped=true quantize=true precision=bf16 agg=fedbn",
         "split=stage2 backbone=hybrid backbone.networks=[resnet10t,densenet121] "
-        "backbone.freeze=stage4 backbone.pool=[stage1,stage4] backbone.both_polarities=true",
+        "backbone.freeze=stage4 backbone.pool=[stage1,stage3] backbone.both_polarities=true",
     ],
 )
 def test_bytes_are_those_that_a_run_counts(tiny, settings):

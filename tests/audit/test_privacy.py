@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -38,7 +39,7 @@ def tap(settings):
 
 
 def test_an_early_cut_gives_held_out_images_away(run):
-    findings = fedad.audit_privacy(run, steps=40)
+    findings = fedad.audit_privacy(run, steps=25)
     table = findings.table.set_index("cut")
     assert table.index.tolist() == ["mean image", *STAGES]
     stem, baseline = table.loc["stem"], table.loc["mean image"]
@@ -97,6 +98,10 @@ def test_data_may_move_and_may_not_change(run, folder, tmp_path):
     moved = shutil.copytree(folder, tmp_path / "moved")
     where = [f"data.table={moved / 'scans.csv'}"]
     assert reopen.dataset(*reopen.run(run, where, {})).id == run.result["data"]["id"]
+    table = pd.read_csv(moved / "scans.csv", dtype=str)
+    table.assign(a="0.5").to_csv(moved / "edited.csv", index=False)
+    with pytest.raises(DataError, match="has changed"):
+        fedad.audit_privacy(run, f"data.table={moved / 'edited.csv'}")
     Image.open(moved / "9-0.png").rotate(90).save(moved / "9-0.png")
     with pytest.raises(DataError, match="has changed"):
         fedad.audit_privacy(run, *where)

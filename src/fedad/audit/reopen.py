@@ -43,9 +43,10 @@ def _settings(run: Run, moved: Mapping[str, object]) -> Config:
             f"{', '.join(fixed)}: the run has its own settings. Only {', '.join(_LOCAL)} can change"
         )
     here = {"device": "auto", "cache_dir": os.environ.get("FEDAD_CACHE")}
-    stored = run.config | here | {"data": dict(run.config.get("data", {}))}
+    data = dict(run.config.get("data", {}))
+    stored = run.config | here | {"data": data}
     for key, value in moved.items():
-        section = stored["data"] if key.startswith("data.") else stored
+        section = data if key.startswith("data.") else stored
         section[key.removeprefix("data.")] = os.path.expanduser(str(value))  # noqa: PTH111
     try:
         return msgspec.convert(stored, Config)
