@@ -33,7 +33,7 @@ def test_by_default_a_site_sends_only_updates_and_sums(consortium, hospitals):
     assert fields == {
         "Offer": {"labels", "precision", "device"},
         "Census": {"people", "scans", "training", "withheld", "summary", "masked"}
-        | {"id", "test_id", "key"},
+        | {"id", "test_id", "features_id", "key"},
         "Done": set(),
         "Trained": {"steps", "loss", "loss_scale", "bytes_up", "bytes_down"},
         "Counts": {"confusion", "loss", "auc"},

@@ -160,7 +160,7 @@ def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
     kill(server)
     assert "Lost the server" in machine.finish(job, 1)
     assert "Resuming after round" in server.text()
-    until(start_server(), "Serving")
+    server = start_server()
 
     said = machine.finish(submit())
     assert "Resuming after round" in said
@@ -168,6 +168,9 @@ def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
     [run] = Run.find(tmp_path / "runs")
     simulated = hospitals.simulate(tmp_path / "simulated", *settings, "u_shaped=true")
     assert_same_run(run, simulated)
+
+    server.send_signal(signal.SIGINT)
+    machine.finish(server, -signal.SIGINT)
 
     # Nothing that the server or its users hold names a person or a site's file.
     for folder in ("kits/server", "kits/admin", "served", "runs/" + run.path.name):

@@ -118,6 +118,7 @@ class Coordinator:
         config, censuses = self.config, self.censuses.values()
         facts = provenance.setup_facts(config, self.hardware, self.classes)
         facts["device"] = self.devices
+        features = [census.features_id for census in censuses]
         return facts | {
             "deployed": True,
             "synthetic": config.data.name == "demo",
@@ -125,6 +126,7 @@ class Coordinator:
             "data": {
                 "id": digest([census.id for census in censuses]),
                 "test_id": digest([census.test_id for census in censuses]),
+                "features": digest(features) if any(features) else None,
                 "people": sum(census.people for census in censuses),
                 "scans": sum(census.scans for census in censuses),
             },

@@ -21,6 +21,12 @@ CARD = "fedad.json"
 ADMIN = "admin@fedad.invalid"
 
 _SECONDS_TO_CONNECT = 10
+# FLARE's threads outlive a KeyboardInterrupt, so Ctrl-C gets its plain meaning back. A job's
+# process ends by itself once its parent is gone.
+_LAUNCH = (
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "runpy.run_module('nvflare.private.fed.app.{0}.{0}_train', run_name='__main__')"
+)
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -62,7 +68,7 @@ class Kit:
                 )
         restrict(self.path, self.card.role == "server")
         kind = "server" if self.card.role == "server" else "client"
-        words = [sys.executable, "-u", "-m", f"nvflare.private.fed.app.{kind}.{kind}_train"]
+        words = [sys.executable, "-u", "-c", _LAUNCH.format(kind)]
         words += ["-m", str(self.path), "-s", f"fed_{kind}.json", "--set", "secure_train=true"]
         words += ["org=fedad", "config_folder=config"]
         words += [f"uid={PREFIX}{self.card.name}"] * (kind == "client")

@@ -90,6 +90,7 @@ class Census(Message, frozen=True):
     # Each is one hash over many rows.
     id: str
     test_id: str
+    features_id: str | None
     key: str
 
 

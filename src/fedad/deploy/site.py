@@ -119,6 +119,7 @@ class Site:
             masked=masked,
             id=holdings.identity(dataset),
             test_id="" if "test" in self.withheld else dataset.test_id,
+            features_id=dataset.features_id,
             key=dataset.key,
         )
 

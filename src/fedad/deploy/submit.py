@@ -37,7 +37,10 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
         try:
             shown = _follow(session, job_id, job.timeout, watch)
         except KeyboardInterrupt:
+            say("Stopping the job.")
             session.abort_job(job_id)
+            while _running(session, job):  # or a repeated command would follow the dying job
+                time.sleep(_POLL_SECONDS)
             raise
         folder = Path(session.download_job_result(job_id, scratch)) / "workspace"
         if not (folder / package.OUTCOME).exists():
