@@ -59,6 +59,15 @@ class Machine:
         self.processes.append(process)
         return process
 
+    def listening(self, processes):
+        """Sockets can be listed only from inside their network."""
+        script = (
+            "import psutil, sys; print(*(c.laddr.ip for pid in sys.argv[1:] "
+            "for c in psutil.Process(int(pid)).net_connections() if c.status == 'LISTEN'))"
+        )
+        words = [*self.enter, sys.executable, "-c", script, *(str(p.pid) for p in processes)]
+        return set(subprocess.check_output(words, text=True).split())
+
     def run(self, *words, status=0):
         return self.finish(self.start(*words), status)
 
@@ -103,8 +112,7 @@ def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     until(trial, "joins a job")
     processes = family(trial)
     assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
-    listening = [c for p in processes for c in p.net_connections() if c.status == "LISTEN"]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert machine.listening(processes) == {"127.0.0.1"}
     assert "Unsplit" in machine.finish(trial)
     assert not alive(processes)
     assert not list((tmp_path / "tmp").glob("fedad*"))
