@@ -9,7 +9,6 @@ COMMON = (
     "backbone.weights=none",
     "backbone.freeze=stem",
     "backbone.fusion=concat",
-    "backbone.branch_loss=0",
     "backbone.table.pieces=1",
     "backbone.table.batch_norm=false",
     "image_size=224",

@@ -34,8 +34,8 @@ rounds: 80
 local_epochs: 1
 batch_size: 32
 optimizer: adam
-lr: 1e-4
-table_lr: null # the table branch's own rate; null means lr
+lr: ${if_equal:${optimizer},sgd,0.01,1e-4}
+table_lr: ${if_equal:${optimizer},sgd,0.05,null} # the table branch's own rate; null means lr
 schedule: constant
 weight_decay: 1e-4
 clip: 1.0 # each side of the cut clips its own gradient norm; null turns it off

@@ -4,6 +4,4 @@ agg:
   server_lr: 1.0
 # The control variates are read off unclipped SGD steps.
 optimizer: sgd
-lr: 0.01
-table_lr: 0.05
 clip: null

@@ -15,4 +15,3 @@ table:
   clip: 3.0 # standard deviations
 fusion: concat # concat: join two embeddings; sum: add two predictions
 embedding: 10 # values per branch under fusion=concat
-branch_loss: 0.0 # weight of each branch's own loss under fusion=sum

@@ -15,7 +15,6 @@ backbone:
     clip: null
   fusion: concat
   embedding: 10
-  branch_loss: 0.0
 
 preprocess:
   intensity: minmax

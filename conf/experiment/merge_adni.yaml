@@ -9,7 +9,7 @@ defaults:
 data:
   classes: [CN, AD]
   features: [age, sex, apoe4]
-  visits: ${if_equal:${data.name},adni,baseline,null}
+  visits: ${if_equal:${data.name},adni,baseline,${if_equal:${data.name},bids,baseline,null}}
   site_by: ${if_equal:${data.name},adni,phase,null}
 view: volume
 preprocess:

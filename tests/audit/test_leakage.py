@@ -55,6 +55,7 @@ def test_shuffled_demo_labels_score_at_chance_when_split_by_person(tmp_path):
 def test_one_image_a_person_is_said_and_not_trained_twice(write_scans, tmp_path, capsys):
     data = write_scans(tmp_path, 12, pictured=lambda person: False)
     settings = [*data, *TABLE_ONLY, "rounds=1", f"output_dir={tmp_path}/runs"]
+    settings.append("data.columns.site=null")
     assert cli.main(["audit", "leakage", *settings]) == 0
     printed = capsys.readouterr().out
     assert "Every person has one image" in printed and "too small" in printed

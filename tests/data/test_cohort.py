@@ -116,14 +116,14 @@ def test_five_folds_test_everybody_once(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_small_sites_fill_every_role_that_they_can(seed):
-    sizes = {"one": 1, "two": 2, "three": 3, "four": 4, "large": 60}
+def test_every_site_trains_and_one_of_ten_fills_every_role(seed):
+    sizes = {"one": 1, "two": 2, "ten": 10, "large": 57}
     data = manifest("ab" * 35, np.repeat(list(sizes), list(sizes.values())))
     made = cohort(data, seed=seed, partition=SITE)
     assert made.clients == tuple(sorted(sizes))
     assert made.notes[0] == "Sites of one person, who always trains and is never tested: one."
     counts = table(made.rows, "client", "role")
-    assert counts.loc[["three", "four", "large"]].min(axis=None) >= 1
+    assert counts.loc[["ten", "large"]].min(axis=None) >= 1
     for fold in (None, seed % 5):
         rows = cohort(data, seed=seed, fold=fold, partition=SITE).rows
         assert table(rows, "client", "role")["train"].min() >= 1
@@ -135,9 +135,11 @@ def test_without_sites_a_label_of_three_is_in_every_role(seed):
     assert table(rows, "label", "role").loc["c"].tolist() == [1, 1, 1]
 
 
-def test_many_small_sites_say_what_they_cost():
-    made = cohort(manifest("ab" * 20, [f"s{n // 4}" for n in range(40)]))
-    assert made.notes[0].startswith("Only 50% of the people are in training")
+@pytest.mark.parametrize("fold", [None, 0])
+def test_many_small_sites_still_add_up_to_the_shares(fold):
+    rows = cohort(manifest("ab" * 500, [f"s{n // 4}" for n in range(1000)]), fold=fold).rows
+    shares = rows["role"].value_counts(normalize=True)
+    assert shares[["train", "val", "test"]].tolist() == pytest.approx([0.7, 0.1, 0.2], abs=0.03)
 
 
 @pytest.mark.parametrize("seed", range(60))

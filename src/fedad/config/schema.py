@@ -34,7 +34,6 @@ class Backbone(Section, frozen=True):
     table: TableBranch
     fusion: Literal["concat", "sum"]
     embedding: Count
-    branch_loss: NonNegative
 
     @property
     def frozen(self) -> tuple[Stage, ...]:
@@ -123,9 +122,6 @@ class Config(Section, frozen=True):
             "backbone.standardize needs features that never change: set backbone.freeze=stage4 "
             "or backbone.standardize=false": (
                 bool(backbone.networks) and backbone.standardize and backbone.frozen != STAGES
-            ),
-            "backbone.branch_loss needs a prediction per branch: set backbone.fusion=sum": (
-                backbone.branch_loss > 0 and backbone.fusion != "sum"
             ),
             "splitfed=v2 needs a cut: set split to a stage": unsplit and self.splitfed == "v2",
             "u_shaped=true needs a cut: set split to a stage": unsplit and self.u_shaped,

@@ -8,13 +8,11 @@ import numpy as np
 import pandas as pd
 
 from fedad.config.schema import Config
-from fedad.data.holdout import FOLDS, ROLES, TRAIN, assign_roles
+from fedad.data.holdout import FOLDS, ROLES, assign_roles
 from fedad.data.manifest import Manifest
 from fedad.data.partition import assign_clients
 from fedad.data.people import People, gather, some
 from fedad.errors import ConfigError, DataError
-
-_LOW_TRAINING_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def split(manifest: Manifest, fingerprints: Sequence[str], config: Config) -> Co
         )
     names, clients = assign_clients(people, roles, config)
     rows = rows.assign(client=np.array(names)[clients[people.of_row]])
-    notes = (*_small_sites(people, roles), *_gaps(rows, manifest.classes, names, by_site))
+    notes = (*_lone_sites(people), *_gaps(rows, manifest.classes, names, by_site))
     return Cohort(rows, names, (*people.notes, *notes))
 
 
@@ -116,16 +114,10 @@ def _require_roles(people: People, roles: np.ndarray, fold: int | None) -> None:
         )
 
 
-def _small_sites(people: People, roles: np.ndarray) -> Iterator[str]:
+def _lone_sites(people: People) -> Iterator[str]:
     sizes = np.bincount(people.site)
     if lone := some(people.sites[site] for site in np.flatnonzero(sizes == 1)):
         yield f"Sites of one person, who always trains and is never tested: {lone}."
-    share = (roles == TRAIN).mean()
-    if share < _LOW_TRAINING_SHARE and np.count_nonzero(sizes) > 1:
-        yield (
-            f"Only {share:.0%} of the people are in training, because even a site of three holds "
-            "some out. Merging small sites, or data.columns.site=null, raises that."
-        )
 
 
 def _lacking(rows: pd.DataFrame, role: str, column: str, expected: Sequence[str]) -> str:

@@ -32,22 +32,26 @@ def assign_roles(people: People, seed: int, fold: int | None) -> np.ndarray:
 def _deal(labels: np.ndarray, seed: int, site: str, fold: int | None, draw: int) -> np.ndarray:
     roles = np.full(len(labels), TRAIN)
     rng = generator(seed, "roles", site, str(fold), draw)
+    # A minimum at each of many small sites would take most of their people out of training.
+    fewest = int(not site and len(labels) >= len(ROLES))
     if fold is None:
-        _hold_out(labels, roles, TEST, rng)
+        _hold_out(labels, roles, TEST, fewest, rng)
     elif len(labels) > 1:
         shared = generator(seed, "folds", site)  # by all five folds
         line = np.lexsort((shared.random(len(labels)), labels))
         roles[line[(fold + shared.integers(FOLDS)) % FOLDS :: FOLDS]] = TEST
-    _hold_out(labels, roles, VAL, rng)
+    _hold_out(labels, roles, VAL, fewest, rng)
     return roles
 
 
-def _hold_out(labels: np.ndarray, roles: np.ndarray, role: int, rng: np.random.Generator) -> None:
+def _hold_out(
+    labels: np.ndarray, roles: np.ndarray, role: int, fewest: int, rng: np.random.Generator
+) -> None:
     """Take the role's share at even steps along the training people, lined up by label."""
     line = np.lexsort((rng.random(len(labels)), labels))
     line = line[roles[line] == TRAIN]
     count = int(len(labels) * _SHARES[role] + rng.random())
-    count = min(max(count, len(labels) >= len(ROLES)), len(line) - 1)
+    count = min(max(count, fewest), len(line) - 1)
     if count > 0:
         roles[line[(np.arange(count) * len(line) + rng.integers(len(line))) // count]] = role
 

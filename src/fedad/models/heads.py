@@ -74,7 +74,6 @@ class Head(nn.Module):
         super().__init__()
         joins = backbone.reads_table and backbone.fusion == "concat"
         self.branch_width = backbone.embedding if joins else classes
-        self.branch_loss = backbone.branch_loss
         self.image = None
         if features:
             self.register_buffer("center", torch.zeros(features))
@@ -91,13 +90,7 @@ class Head(nn.Module):
         return self._fuse(self._branches(signals))
 
     def loss(self, signals: Tensors, labels: Tensor) -> Tensor:
-        branches = self._branches(signals)
-        loss = functional.cross_entropy(self._fuse(branches), labels)
-        if self.branch_loss and len(branches) > 1:
-            # Each branch must also predict alone, or the quicker learner starves the other.
-            alone = sum(functional.cross_entropy(branch, labels) for branch in branches)
-            return loss + self.branch_loss * alone
-        return loss
+        return functional.cross_entropy(self(signals), labels)
 
     def _branches(self, signals: Tensors) -> list[Tensor]:
         table = [signals["embedding"]] if "embedding" in signals else []
