@@ -98,11 +98,7 @@ class _OneStep:
         layers = [*model.network.layers(model.client_stages), *model.client.modules.values()]
         parameters = {parameter for layer in layers for parameter in layer.parameters()}
         buffers = [buffer for layer in layers for buffer in layer.buffers()]
-        # An optimizer makes its state in its first step, and every later step has to hold it.
-        for parameter in model.client.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
-        learner.apply(torch.zeros(()), None)
-        moments = [*learner.optimizer.state.values()] if learner.optimizer else []
+        moments = [(optimizer.means, optimizer.squares) for optimizer in learner.optimizers]
         memory.hold([*parameters, buffers, moments, learner.anchors, learner.hints])
         with self.link.flops, memory:
             batch = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in self.batch.items()}

@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and setting the process up for speed."""
 
 import ctypes
+import os
 import platform
 from dataclasses import dataclass
 
@@ -39,11 +40,15 @@ class Hardware:
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.deterministic = True
             torch.backends.cudnn.benchmark = False  # its choice of kernels varies between runs
-        elif platform.libc_ver()[0] == "glibc":
-            # Keep freed memory: mapping fresh pages for each activation takes a third of a step.
+            return
+        # oneDNN keeps 1,024 compiled kernels, and a DenseNet needs about that many per batch size.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "16384")
+        if platform.libc_ver()[0] == "glibc":
+            # Keep freed memory: mapping fresh pages for each activation slows every step.
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _device(name: str) -> torch.device:
