@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fedad: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        resumes = words[:1] in (["train"], ["audit"])
+        resumes = words[:1] == ["train"] or words[:2] == ["audit", "leakage"]
         hint = " Repeat the command to resume from the last finished round." if resumes else ""
         print(f"\nInterrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED
