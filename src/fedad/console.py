@@ -25,16 +25,24 @@ def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[..., Non
         return
 
     from rich import progress as bars
+    from rich.table import Column
 
+    rest = Column(ratio=1, no_wrap=True)
     columns = (
         bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(bar_width=20),
+        bars.BarColumn(bar_width=10),
         bars.MofNCompleteColumn(),
         bars.TimeRemainingColumn(),
-        bars.TextColumn("left  {task.fields[note]}", markup=False),
+        # On a narrow terminal the note gives way, rather than the time left.
+        bars.TextColumn("left  {task.fields[note]}", markup=False, table_column=rest),
     )
     with bars.Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=3600
+        *columns,
+        console=console,
+        expand=True,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=3600,
     ) as bar:
         handle = bar.add_task(task, total=total, completed=done, note="")
         bar.advance(handle, 0)
