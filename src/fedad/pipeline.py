@@ -1,4 +1,4 @@
-"""From a configuration to a finished run. This is the only code that wires the parts together."""
+"""From a configuration to a finished run."""
 
 import shutil
 import time
@@ -101,10 +101,7 @@ class _Experiment:
         outcomes, tables = {}, {}
         for owner in self.loops:
             outcomes[owner], tables[owner] = self._train(owner, hardware, recorder, history)
-        seconds = {
-            "total": time.perf_counter() - started,
-            "training": sum(row["seconds"] for row in history),
-        }
+        seconds = provenance.seconds(started, history)
         if None in self.loops:
             recorder.finish(tables[None], outcomes[None] | {"seconds": seconds})
             return

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from fedad.console import say
 from fedad.errors import RunError
 from fedad.files import atomic
+from fedad.results.recorder import write_table
 from fedad.results.report.figure import style
 from fedad.results.wording import estimate
 
@@ -39,8 +40,7 @@ def publish(
     say(text)
     table, stem = table.assign(synthetic=synthetic), folder / name
     try:
-        with atomic(stem.with_suffix(".csv")) as scratch:
-            table.to_csv(scratch, index=False, lineterminator="\n")
+        write_table(stem.with_suffix(".csv"), table)
         with atomic(stem.with_suffix(".txt")) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
         with style():

@@ -170,10 +170,7 @@ class Coordinator:
             | {
                 "absent": absent,
                 "notes": [*notes, *self._absences(absent)],
-                "seconds": {
-                    "total": time.perf_counter() - started,
-                    "training": sum(row["seconds"] for row in history),
-                },
+                "seconds": provenance.seconds(started, history),
             },
         )
 

@@ -18,12 +18,12 @@ from fedad.deploy.job import exposure
 from fedad.deploy.link import RemoteLink
 from fedad.deploy.local import Local, Refusal
 from fedad.errors import FedadError
-from fedad.files import atomic
 from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, under
 from fedad.pipeline import prediction_table
 from fedad.results import metrics
+from fedad.results.recorder import write_table
 from fedad.seeds import digest
 from fedad.training import aggregators, stored
 from fedad.training.batches import Store
@@ -185,11 +185,7 @@ class Site:
         return m.Counts(confusion, auc=metrics.scores(labels, probabilities)["auc"])
 
     def _keep(self, rows: np.ndarray, probabilities: np.ndarray) -> None:
-        tables = {
-            "cohort.csv": self.dataset.cohort.rows,
-            "predictions.csv": prediction_table(self.dataset, rows, probabilities),
-        }
-        for name, table in tables.items():
-            with atomic(self.folder / name) as scratch:
-                table.to_csv(scratch, index=False, lineterminator="\n")
+        predictions = prediction_table(self.dataset, rows, probabilities)
+        write_table(self.folder / "cohort.csv", self.dataset.cohort.rows)
+        write_table(self.folder / "predictions.csv", predictions)
         say(f"Site {self.name} keeps its predictions in {self.folder}")

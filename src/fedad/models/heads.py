@@ -87,7 +87,10 @@ class Head(nn.Module):
         self.join = nn.Linear(branches * self.branch_width, classes) if joins else None
 
     def forward(self, signals: Tensors) -> Tensor:
-        return self._fuse(self._branches(signals))
+        branches = self._branches(signals)
+        if self.join is None:
+            return sum(branches[1:], branches[0])
+        return self.join(torch.cat(branches, dim=1).relu())
 
     def loss(self, signals: Tensors, labels: Tensor) -> Tensor:
         return functional.cross_entropy(self(signals), labels)
@@ -102,8 +105,3 @@ class Head(nn.Module):
         if "has_image" in signals:
             image = image * signals["has_image"][:, None]
         return [image, *table]
-
-    def _fuse(self, branches: list[Tensor]) -> Tensor:
-        if self.join is None:
-            return sum(branches[1:], branches[0])
-        return self.join(torch.cat(branches, dim=1).relu())

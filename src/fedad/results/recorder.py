@@ -37,7 +37,7 @@ def record(
             with atomic(folder / "config.yaml") as scratch:
                 scratch.write_bytes(msgspec.yaml.encode(config))
             if cohort is not None:
-                _write_table(folder / "cohort.csv", cohort)
+                write_table(folder / "cohort.csv", cohort)
             recorder._store("running")
             try:
                 yield recorder
@@ -103,9 +103,9 @@ class Recorder:
         for column in ("client", "site"):
             if places := _places(predictions, column):
                 scored[f"{column}s"] = {name: assess(rows) for name, rows in places.items()}
-        _write_table(self.folder / "predictions.csv", predictions)
+        write_table(self.folder / "predictions.csv", predictions)
         if cross_site is not None:
-            _write_table(self.folder / "cross_site.csv", _cross_scores(cross_site, classes))
+            write_table(self.folder / "cross_site.csv", _cross_scores(cross_site, classes))
         self._finish(scored, metrics.confusion(labels, probabilities))
 
     def finish_counts(
@@ -165,6 +165,6 @@ def _cross_scores(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataF
     )
 
 
-def _write_table(path: Path, table: pd.DataFrame) -> None:
+def write_table(path: Path, table: pd.DataFrame) -> None:
     with atomic(path) as scratch:
         table.to_csv(scratch, index=False, lineterminator="\n")

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -63,6 +64,14 @@ def notes(config: Config, facts: dict[str, Any], earlier: Run) -> list[str]:
         found += [note for note in earlier.result["notes"] if note.startswith(_MOVED)]
         found += [f"{_MOVED} {before}."] * (before != now)
     return found
+
+
+def seconds(started: float, history: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """The time since `started` on `time.perf_counter`, and the part of it spent in rounds."""
+    return {
+        "total": time.perf_counter() - started,
+        "training": sum(row["seconds"] for row in history),
+    }
 
 
 def outcome_facts(history: Sequence[dict[str, Any]], best_round: int) -> dict[str, Any]:
