@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 from fedad.results.run import Run
 
@@ -96,7 +97,11 @@ def alive(processes):
 def machine(tmp_path):
     (tmp_path / "tmp").mkdir()
     machine = Machine(tmp_path)
+    # The simulator must sum in the order of the one-thread sites, as Adam magnifies rounding.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield machine
+    torch.set_num_threads(threads)
     stop(machine.processes)
 
 
