@@ -40,9 +40,15 @@ class Writer:
         facts=None,
         stop=None,
         history=4,
+        luck=None,
         **settings,
     ):
-        """Write a run whose model is right more often the higher its `skill`."""
+        """Write a run whose model is right more often the higher its `skill`.
+
+        Its errors are drawn from the arguments alone. Runs with the same `luck` share them.
+        """
+        name = f"run-{digest(settings, dataset, facts, split_seed)[:8]}"
+        random = generator(luck or name)
         settings = self.config(settings)
         seed, fold = settings["seed"] if split_seed is None else split_seed, settings["fold"]
         person = np.repeat(np.arange(people), 1 + np.arange(people) % 2)
@@ -60,8 +66,6 @@ class Writer:
             }
         )
         test = cohort[cohort["role"] == "test"].drop(columns="role")
-        name = f"run-{digest(settings, dataset, facts, seed)[:8]}"
-        random = generator(name)
 
         def predict(skill):
             truth = test["label"].to_numpy(dtype=str)[:, None] == np.array(classes)
