@@ -67,8 +67,10 @@ def _snapshot(state: State, device: torch.device) -> tuple[Tensors, dict[str, An
     flat = prefixed("weights/", state.weights) | prefixed("memory/", state.memory)
     for position, own in enumerate(state.kept.values()):
         flat |= prefixed(f"kept/{position}/", own)
-    if device.type == "cuda":  # here, so that the writing thread never touches the GPU
-        flat = {name: t.contiguous().to("cpu", non_blocking=True) for name, t in flat.items()}
+    # Here, so that the writing thread never touches the GPU, nor starts OpenMP threads of its own:
+    # once those outnumber the cores, all of them sleep between kernels.
+    flat = {name: t.contiguous().to("cpu", non_blocking=True) for name, t in flat.items()}
+    if device.type == "cuda":
         torch.cuda.synchronize(device)
     return flat, {"loss_scale": state.loss_scale, "kept": [*state.kept], "history": state.history}
 
