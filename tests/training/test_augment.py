@@ -30,6 +30,13 @@ def test_rotation_keeps_true_proportions(sides):
     assert_close(augment(ball, rotate=180), ball, atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("sides", [(8, 5), (5, 7, 6)])
+def test_the_grid_is_pytorchs(sides):
+    affine = torch.randn(3, len(sides), len(sides) + 1)
+    grid = Augmenter(STILL, sides, torch.Generator())._grid(affine[..., :-1], affine[..., -1:])
+    assert_close(grid, torch.nn.functional.affine_grid(affine, [3, 1, *sides], align_corners=False))
+
+
 def test_each_image_moves_on_its_own_within_the_limits():
     images = torch.zeros(64, 1, 101, 101)
     images[:, :, 49:52, 89:92] = 1

@@ -24,6 +24,7 @@ class Augmenter:
         self.aspect = lengths[None, :] / lengths[:, None]
         self.identity = torch.eye(len(sides), device=generator.device)
         self.mirrored_axis = self.identity[0 if len(sides) == 2 else -1]
+        self.centres = [(2 * torch.arange(n, device=generator.device) + 1) / n - 1 for n in sides]
 
     def __call__(self, images: Tensor) -> Tensor:
         settings, count, axes = self.settings, len(images), len(self.identity)
@@ -40,10 +41,16 @@ class Augmenter:
         linear = rotation * mirror * self.aspect / (1 + self._within(settings.zoom, count, 1, 1))
         shift = self._within(2 * settings.shift, count, axes, 1)  # a side spans -1 to 1
 
-        affine = torch.cat([linear, shift], dim=2)
-        grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
-        moved = functional.grid_sample(images, grid, align_corners=False)
+        moved = functional.grid_sample(images, self._grid(linear, shift), align_corners=False)
         return moved.add_(self._normal(*images.shape), alpha=settings.noise)
+
+    def _grid(self, linear: Tensor, shift: Tensor) -> Tensor:
+        """`affine_grid`, an axis at a time, which spares it a matrix product per pixel."""
+        grid = shift.flatten()
+        for centres, column in zip(self.centres, reversed(linear.unbind(2)), strict=True):
+            steps = column.reshape(-1, *[1] * grid.ndim) * centres
+            grid = grid.unsqueeze(-1) + steps
+        return grid.unflatten(0, linear.shape[:2]).movedim(1, -1)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.generator.device)
