@@ -14,7 +14,7 @@ from fedad.console import say
 from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
 from fedad.errors import DataError
-from fedad.models import trunks, weights
+from fedad.models import weights
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
@@ -58,7 +58,9 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
 def check_model(config: Config) -> None:
     aggregators.choose(config)
     for name in config.backbone.networks:
-        trunks.check_name(name)
+        from fedad.models.trunks import check_name  # only here, as timm is slow to import
+
+        check_name(name)
     weights.identify(config.backbone)
 
 

@@ -192,6 +192,11 @@ def test_ctrl_c_loses_only_the_current_round(run, device, monkeypatch, tmp_path,
     assert begun[:5] == [1, 2, 3, 3, 4]
 
 
+def test_a_model_without_images_never_imports_timm(small):
+    script = "import sys, fedad; fedad.train(*sys.argv[1:]); assert 'timm' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, *small(*TABLE)], check=True)
+
+
 def test_a_full_disk_fails_clearly_and_the_run_resumes(run, monkeypatch, tmp_path):
     unbroken = run(*TABLE, "rounds=4", f"output_dir={tmp_path / 'unbroken'}")
     save_file = tensors.save_file

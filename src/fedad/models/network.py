@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from fedad.config import STAGES, Config
 from fedad.models.heads import Head, table_branch
 from fedad.models.tensors import Tensors, place
-from fedad.models.trunks import Trunk
 from fedad.seeds import derive_seed
 
 # ImageNet's statistics, averaged over its three colours.
@@ -32,6 +31,8 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone = config.backbone
         self.dtype = torch.float32
+        if backbone.networks:  # a model without images need not wait for timm
+            from fedad.models.trunks import Trunk
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, "weights"))
             self.trunks = {

@@ -1,11 +1,12 @@
-"""Finding and loading a network's starting weights."""
+"""Finding and loading a network's starting weights.
+
+timm is imported where it is used, so that a model without images starts a second sooner.
+"""
 
 import hashlib
 from pathlib import Path
 
-import timm
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from timm.models import adapt_input_conv
 from torch import nn
 
 from fedad.config.schema import Backbone
@@ -34,6 +35,8 @@ def identify(backbone: Backbone) -> str | None:
 
 def load(network: nn.Module, name: str, weights: str) -> None:
     """Fill the one-channel, headless `network` completely, or refuse."""
+    from timm.models import adapt_input_conv
+
     path = _locate(name, weights)
     if path is None:
         return
@@ -76,6 +79,8 @@ def _locate(name: str, weights: str) -> Path | None:
 
 def _hub_name(name: str) -> str:
     """Torchvision's weights, which the papers use; else timm's first ImageNet-1k weights."""
+    import timm
+
     tagged = timm.list_pretrained(f"{name}.tv_in1k") or timm.list_pretrained(f"{name}.*_in1k")
     if not tagged:
         raise ConfigError(f"backbone.weights=imagenet: timm has none for {name}. {_ALTERNATIVES}")
