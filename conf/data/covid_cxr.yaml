@@ -56,8 +56,11 @@ split: none
 # Few plain steps a round keep the largest hospital from drifting away from the others.
 optimizer: ${if_equal:${backbone.freeze},stage4,sgd,adam}
 batch_size: ${if_equal:${backbone.freeze},stage4,256,32}
-lr: ${if_equal:${optimizer},sgd,0.015,${if_equal:${backbone.freeze},stage4,1e-3,1e-4}}
-table_lr: ${if_equal:${optimizer},sgd,0.5,3e-3}
+# The table learns at 0.5, or 3e-3 with Adam. Where it is the whole model, that rate is lr.
+lr: ${if_equal:${backbone.name},mlp,
+  ${if_equal:${optimizer},sgd,0.5,3e-3},
+  ${if_equal:${optimizer},sgd,0.015,${if_equal:${backbone.freeze},stage4,1e-3,1e-4}}}
+table_lr: ${if_equal:${backbone.name},mlp,null,${if_equal:${optimizer},sgd,0.5,3e-3}}
 weight_decay: ${if_equal:${backbone.freeze},stage4,3e-3,1e-4}
 clip: ${if_equal:${backbone.freeze},stage4,null,1.0}
 patience: 20

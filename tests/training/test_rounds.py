@@ -208,6 +208,13 @@ def test_the_one_cycle_schedule_is_pytorchs():
         schedule.step()
 
 
+@pytest.mark.parametrize("data", [[], ["data=covid_cxr", "data.root=."]])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_lr_reaches_a_model_that_is_only_a_table_branch(data, optimizer):
+    config = load([*data, "backbone=mlp", f"optimizer={optimizer}", "lr=0.123"])
+    assert set(learning_rates(config, ["head.w", "table.w"], 1).values()) == {0.123}
+
+
 def test_a_new_method_needs_only_a_subclass(make_loop):
     class Stubborn(aggregators.Aggregator, frozen=True):
         def step(self, now, mean, kept):
