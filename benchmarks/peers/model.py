@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +18,8 @@ class Model(nn.Module):
         width = backbone["embedding"] if "table" in arrays else CLASSES
         self.stem: list[nn.Module] = []
         if "images" in arrays:
+            import timm  # its memory must not count against a model without images
+
             (name,) = backbone["networks"]
             trunk: Any = timm.create_model(name, in_chans=1, num_classes=0, global_pool="")
             if settings["view"] == "volume":
