@@ -142,6 +142,22 @@ def test_many_small_sites_still_add_up_to_the_shares(fold):
     assert shares[["train", "val", "test"]].tolist() == pytest.approx([0.7, 0.1, 0.2], abs=0.03)
 
 
+@pytest.mark.parametrize("fold", [None, 1])
+def test_a_few_small_sites_fill_every_role_whatever_the_lot(fold):
+    data = manifest("ab" * 7 + "a", np.repeat(list("XYZ"), 5))
+    for seed in range(25):
+        counts = table(cohort(data, seed=seed, fold=fold, partition=SITE).rows, "client", "role")
+        assert set(counts) == {"train", "val", "test"}
+        assert counts["train"].min() >= 1
+
+
+def test_sites_of_one_are_split_as_one_pool():
+    made = cohort(manifest("ab" * 10, [f"s{n}" for n in range(20)]))
+    counts = table(made.rows, "role", "label")
+    assert counts.loc[["train", "val", "test"]].to_numpy().tolist() == [[7, 7], [1, 1], [2, 2]]
+    assert made.notes[0].endswith("and 9 more.")  # only the 14 who train are never tested
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_tiny_cohort_splits_soundly_or_says_why_not(seed):
     rng = np.random.default_rng(seed)
@@ -151,7 +167,7 @@ def test_a_tiny_cohort_splits_soundly_or_says_why_not(seed):
     try:
         rows = cohort(data, fold=[None, None, 4][seed % 3], partition=partition, clients=2).rows
     except (ConfigError, DataError) as error:
-        assert any(key in str(error) for key in ("data.c", "clients="))
+        assert any(key in str(error) for key in ("data.c", "clients=", "partition="))
     else:
         training = rows[rows["role"] == "train"]
         assert set(rows["role"]) == {"train", "val", "test"}
@@ -242,7 +258,8 @@ def test_a_large_federation():
         (manifest("ab" * 5), {"clients": 8}, "clients=8, but only 7"),
         (manifest("ab" * 5), {"partition": SITE}, "partition=site.*data.columns.site"),
         (manifest("ab" * 5, ["X"] * 9 + [""]), {"partition": SITE}, "have none:\n  p00009"),
-        (manifest("ab" * 5, list("QRSTUVWXYZ")), {}, "too small.*data.columns.site=null"),
+        (manifest("ab" * 5, list("QRSTUVWXYZ")), {"fold": 0}, "too small.*data.columns.site=null"),
+        (manifest("ab" * 5, list("QRSTUVWXYZ")), {"partition": SITE}, "too small.*partition=iid"),
         (replace(manifest("ab" * 5), classes=("a", "b", "c")), {}, "label c.*data.classes"),
     ],
 )

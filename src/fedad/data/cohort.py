@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedad.config.schema import Config
-from fedad.data.holdout import FOLDS, ROLES, assign_roles
+from fedad.data.holdout import FOLDS, ROLES, TRAIN, assign_roles, fill_empty_roles
 from fedad.data.manifest import Manifest
 from fedad.data.partition import assign_clients
 from fedad.data.people import People, gather, some
@@ -57,6 +57,7 @@ def split(manifest: Manifest, fingerprints: Sequence[str], config: Config) -> Co
         _require_sites(rows)
     people = gather(rows, fingerprints)
     roles = assign_roles(people, config.seed, config.fold)
+    roles = fill_empty_roles(people, roles, config.seed, config.fold)
     _require_roles(people, roles, config.fold)
     rows = rows.assign(role=np.array(ROLES)[roles[people.of_row]])
     if untrained := _lacking(rows, "train", "label", manifest.classes):
@@ -66,7 +67,12 @@ def split(manifest: Manifest, fingerprints: Sequence[str], config: Config) -> Co
         )
     names, clients = assign_clients(people, roles, config)
     rows = rows.assign(client=np.array(names)[clients[people.of_row]])
-    notes = (*_lone_sites(people), *_gaps(rows, manifest.classes, names, by_site))
+    if idle := _lacking(rows, "train", "client", names):
+        raise DataError(
+            f"The sites are too small for partition=site: nobody is left to train at {idle}. "
+            "Merge sites, or use partition=iid"
+        )
+    notes = (*_lone_sites(people, roles), *_gaps(rows, manifest.classes, names, by_site))
     return Cohort(rows, names, (*people.notes, *notes))
 
 
@@ -114,9 +120,9 @@ def _require_roles(people: People, roles: np.ndarray, fold: int | None) -> None:
         )
 
 
-def _lone_sites(people: People) -> Iterator[str]:
-    sizes = np.bincount(people.site)
-    if lone := some(people.sites[site] for site in np.flatnonzero(sizes == 1)):
+def _lone_sites(people: People, roles: np.ndarray) -> Iterator[str]:
+    alone = np.bincount(people.site)[people.site] == 1
+    if lone := some(people.sites[site] for site in people.site[alone & (roles == TRAIN)]):
         yield f"Sites of one person, who always trains and is never tested: {lone}."
 
 

@@ -29,6 +29,33 @@ def assign_roles(people: People, seed: int, fold: int | None) -> np.ndarray:
     return roles
 
 
+def fill_empty_roles(people: People, roles: np.ndarray, seed: int, fold: int | None) -> np.ndarray:
+    """Where the lot at small sites gave a role nobody, take its share from all who train.
+
+    A fold's test set stays as it is, or somebody would be tested in two folds.
+    """
+    roles = roles.copy()
+    lots = generator(seed, "empty roles", str(fold)).random(len(people))
+
+    def alike(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        return np.bincount(codes, counted)[codes]
+
+    everybody = np.ones(len(people))
+    for role in (TEST, VAL) if fold is None else (VAL,):
+        for _ in range(0 if role in roles else max(1, round(len(people) * _SHARES[role]))):
+            trains = roles == TRAIN
+            # Reasons not to take somebody, the weightiest last.
+            reasons = (
+                lots,
+                alike(people.label, roles == role) / alike(people.label, everybody),
+                alike(people.site, trains) == 1,
+                alike(people.label, trains) == 1,
+                ~trains,
+            )
+            roles[np.lexsort(reasons)[0]] = role
+    return roles
+
+
 def _deal(labels: np.ndarray, seed: int, site: str, fold: int | None, draw: int) -> np.ndarray:
     roles = np.full(len(labels), TRAIN)
     rng = generator(seed, "roles", site, str(fold), draw)
