@@ -56,6 +56,8 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     manifest = dataset.manifest
     key = digest(_FORMAT, dataset.key, list(map(str, manifest.paths)), manifest.left_out)
     folder = home if output else home / f"{config.data.name}-{key[:8]}"
+    if output and any(path.resolve().is_relative_to(home) for path in filter(None, manifest.paths)):
+        raise ConfigError(f"{home} holds images that are being read: give --output another folder.")
 
     files: dict[str, Writer] = {
         "manifest.csv": partial(_write_table, _manifest(dataset)),

@@ -115,6 +115,14 @@ def test_prepare_replaces_only_its_own_files(study, tmp_path, write):
         prepare(study(), output=write("other/manifest.csv", "mine").parent)
 
 
+def test_prepare_never_removes_the_images_that_it_reads(study, tmp_path):
+    output = prepare(study(), output=tmp_path / "out", export=True).path
+    exported = next(output.glob("slices/CN/p0_*"))
+    with pytest.raises(ConfigError, match="holds images that are being read"):
+        prepare(study(edits={(2, 0): exported}), output=output)
+    assert exported.exists()
+
+
 def test_volumes_are_exported_whole(study, write):
     ball = np.sum((np.indices((12, 12, 12)) - 6) ** 2, axis=0, dtype=np.float32).clip(max=20)
     nibabel.Nifti1Image(20 - ball, np.diag([9.0, 9, 9, 1])).to_filename(write("study/v.nii"))
