@@ -200,3 +200,27 @@ def test_a_mask_is_never_taken_for_the_scan(adni, read):
     manifest = read("adni", with_features=False)
     assert labels(manifest) == ["MCI", "CN", "AD"]
     assert dict(manifest.left_out).keys() == {mask}
+
+
+def test_an_unlisted_version_of_a_scan_does_not_cost_its_visit(adni, read):
+    corrected = adni.scan(A, "2010-01-05", description="MPR; GradWarp; N3")
+    adni.rows.pop()
+    adni.save()
+    manifest = read("adni", features=("age", "sex"))
+    assert manifest.rows.loc[0, ["image", "label"]].tolist() == [corrected, "MCI"]
+    assert manifest.features.loc[0].tolist() == [70, "F"]
+
+
+def test_a_feature_may_be_minus_one_while_an_age_may_not(adni, read, write):
+    write("ADNIMERGE.csv", f"{MERGE}{A},1,ADNI1,bl,2010-01-10,2010-01-10,-4,LMCI,-4,Female,2,-1\n")
+    manifest = read("adni", features=("age", "PTEDUCAT"), missing=())
+    assert manifest.features.loc[0].tolist() == [70, -1]
+
+
+def test_a_renamed_clinical_table_is_explained(adni, read, write):
+    table = write(
+        "merge.csv", f"{MERGE}{A},1,ADNI1,bl,2010-01-10,2010-01-10,MCI,LMCI,70,Female,2,9"
+    )
+    assert "name must hold one of ADNIMERGE" in read("adni", with_features=False).notes[0]
+    with pytest.raises(DataError, match="name must hold one of ADNIMERGE"):
+        read("adni", table=str(table))

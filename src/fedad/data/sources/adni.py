@@ -11,7 +11,7 @@ import pandas as pd
 from fedad.config.data import Data
 from fedad.data.feature_columns import categories, read_features
 from fedad.data.sources import adni_scans, labels, tree
-from fedad.data.sources.adni_clinical import SEXES, Clinical, age, kind_of
+from fedad.data.sources.adni_clinical import KINDS, SEXES, Clinical, age, kind_of
 from fedad.data.sources.adni_scans import LeftOut, Scan
 from fedad.data.sources.listing import Listing, pattern
 from fedad.data.tables import Table, column_key, read_table
@@ -76,17 +76,17 @@ def _collections(paths: Sequence[Path], given: Path | None, notes: list[str]) ->
             continue
         try:
             table = read_table(path, adni_scans.COLLECTION)
-            if path == given:
-                table.require([adni_scans.IMAGE_ID])
+            if adni_scans.IMAGE_ID not in table:
+                raise DataError(
+                    f"{path} is no collection table (it has no column '{adni_scans.IMAGE_ID}'), "
+                    f"and a clinical table's name must hold one of {', '.join(KINDS)}."
+                )
         except DataError as error:
             if path == given:
                 raise
             notes.append(f"Not used: {str(error).replace(str(path), path.name)}")
-            continue
-        if adni_scans.IMAGE_ID in table:
-            yield table
         else:
-            notes.append(f"Not used: {path.name} is not a collection or a known clinical table.")
+            yield table
 
 
 def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:

@@ -29,6 +29,7 @@ _DIAGNOSES = {
     },
 }
 _GENOTYPES = {f"{a}/{b}": float((a + b).count("4")) for a in "234" for b in "234"}
+_MISSING = (-1, -4)  # never a date, a diagnosis or an age, whatever data.missing says of features
 _YEAR = 365.25
 
 
@@ -54,7 +55,7 @@ class Clinical:
     """Faults in rows about other people are no reason to stop."""
 
     def __init__(self, paths: Iterable[Path], subjects: Collection[str], missing: Collection):
-        self._subjects, self._missing = subjects, missing
+        self._subjects, self._missing = subjects, (*_MISSING, *missing)
         self.visits: dict[str, list[Visit]] = defaultdict(list)
         self.tables: dict[str, list[Table]] = defaultdict(list)
         for path in paths:

@@ -96,6 +96,11 @@ def join(scans: Sequence[Scan], collections: Iterable[Table], left_out: LeftOut)
                     _fill(scan, row)
     if problems:
         raise DataError.listing("The collection table has conflicting rows", problems)
+    # A version of a scan that no table lists may be the one that its visit keeps.
+    listed = {(scan.subject, scan.day): scan for scan in scans if scan.group}
+    for scan in scans:
+        if not scan.group and (twin := listed.get((scan.subject, scan.day))):
+            scan.group, scan.sex, scan.age = twin.group, twin.sex, twin.age
 
 
 def visits(scans: Iterable[Scan]) -> Iterator[list[list[Scan]]]:
