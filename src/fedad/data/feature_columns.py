@@ -10,6 +10,7 @@ from fedad.data.tables import Problem, Table, column_key
 from fedad.errors import ConfigError, DataError
 
 MAX_CATEGORIES = 30  # of a column that is not declared categorical
+CHOOSE_FEATURES = "Choose the features with 'data.features=[NAME,...]'."
 
 
 def read_features(
@@ -25,7 +26,7 @@ def read_features(
     With `infer`, a column without any number is categorical too. Without it, as for a model that
     is already trained, every column outside `categorical` must hold numbers.
     """
-    table.require(columns)
+    table.require(columns, *([CHOOSE_FEATURES] if infer else []))
     declared = set(map(column_key, categorical))
     features, problems = pd.DataFrame(index=list(table.rows)), []
     for name in columns:

@@ -48,12 +48,13 @@ class Table:
         """The first of `names` that is a column."""
         return next((name for name in names if name in self), None)
 
-    def require(self, names: Iterable[str]) -> None:
+    def require(self, names: Iterable[str], *advice: str) -> None:
         if absent := [name for name in dict.fromkeys(names) if name not in self]:
             problems = [f"'{name}'.{cells.suggestion(name, self.header)}" for name in absent]
             titles = ", ".join(title[:40] for title in self.header[:60] if title)
             raise DataError.listing(
-                f"{self.path} has no column named", [*problems, f"Its columns are: {titles}"]
+                f"{self.path} has no column named",
+                [*problems, f"Its columns are: {titles}", *advice],
             )
 
     def values(self, name: str, missing: Collection[object] = ()) -> pd.Series:

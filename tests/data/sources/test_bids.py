@@ -31,7 +31,7 @@ def test_without_sessions_the_participants_table_has_the_label(write, read):
     assert reasons[unused[1]] == "no label: participants.tsv, row 4"
 
     assert len(read("bids", with_features=False).rows) == 2
-    with pytest.raises(DataError, match="'apoe4'"):
+    with pytest.raises(DataError, match=r"(?s)'apoe4'.*data\.features="):
         read("bids")
     with pytest.raises(DataError, match=r"data\.columns\.label=NAME"):
         read("bids", columns={"label": "outcome"})
@@ -60,6 +60,11 @@ def test_a_session_has_its_own_diagnosis_or_the_nearest(clinica, read):
     assert manifest.notes[0].endswith("nearest session: sub-A_ses-M036_T1w.nii.gz")
     first = read("bids", visits="baseline", groups={"LMCI": "LMCI"})
     assert first.rows["label"].tolist() == ["LMCI", "CN"]
+
+
+def test_a_scan_in_a_misnamed_session_is_reported(clinica, read, write):
+    write(image := "sub-A/M048/anat/sub-A_ses-M048_T1w.nii.gz")
+    assert read("bids").left_out == ((image, "not in a folder named ses-*"),)
 
 
 def test_bad_rows_are_named(clinica, read, write):

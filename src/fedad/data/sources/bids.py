@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedad.config.data import Data
 from fedad.data import cells
-from fedad.data.feature_columns import read_features
+from fedad.data.feature_columns import CHOOSE_FEATURES, read_features
 from fedad.data.people import some
 from fedad.data.sources import labels, tree
 from fedad.data.sources.adni_clinical import SEXES
@@ -44,8 +44,9 @@ def read(data: Data) -> Listing:
     names = [data.columns.site or "site", *data.features, "age_bl"]
     path = tree.table_of(data) or root / "participants.tsv"
     table = read_table(path, [data.columns.subject, data.columns.label, *names])
+    table.require([data.columns.subject], "Name the right one with data.columns.subject=NAME.")
     if data.columns.site not in (None, "site"):
-        table.require([data.columns.site])
+        table.require([data.columns.site], "Name the right one with data.columns.site=NAME.")
     visits = {
         found.parent: read_table(found, ["session_id", data.columns.label, *names])
         for found in root.glob("sub-*/sub-*_sessions.tsv")
@@ -126,6 +127,11 @@ def _scans(
 ) -> Iterator[tuple[str, str]]:
     """One scan for each of a person's sessions, earliest first."""
     visits = sorted(filter(Path.is_dir, folder.glob("ses-*")), key=_session_order)
+    left_out += [
+        (path.relative_to(root).as_posix(), "not in a folder named ses-*")
+        for path in sorted(folder.glob("*/anat/*_T1w.nii*"))
+        if path.parents[1] not in visits
+    ]
     found = False
     for visit in [folder, *visits] if (folder / "anat").is_dir() or not visits else visits:
         names = [path.name for path in visit.glob("anat/sub-*_T1w.nii*")]
@@ -182,9 +188,8 @@ def _features(
     """Each value comes from the scan's session if it is there, else from the person's row."""
     features, problems = pd.DataFrame(index=range(len(sources))), []
     has_baseline_age = "age_bl" in everything
-    everything.require(
-        n for n in data.features if not (column_key(n) == "age" and has_baseline_age)
-    )
+    needed = [n for n in data.features if not (column_key(n) == "age" and has_baseline_age)]
+    everything.require(needed, CHOOSE_FEATURES)
     for name in data.features:
         found = [_value(name, *source) for source in sources]
         texts = {index: [text] for index, (text, _) in enumerate(found)}

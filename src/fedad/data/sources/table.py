@@ -30,11 +30,8 @@ def read_rows(path: Path, root: Path, data: Data) -> Listing:
     if columns.site != "site" or "site" in table:
         roles["site"] = columns.site
     named = {role: name for role, name in roles.items() if name}
-    try:
-        table.require(named.values())
-    except DataError as error:
-        keys = [f"data.columns.{role}=NAME" for role, name in named.items() if name not in table]
-        raise DataError(f"{error}\nName the right one with {' '.join(keys)}.") from None
+    keys = [f"data.columns.{role}=NAME" for role, name in named.items() if name not in table]
+    table.require(named.values(), f"Name the right one with {' '.join(keys)}.")
 
     rows = pd.DataFrame({"image": "", "site": ""}, index=list(table.rows))
     for role, name in named.items():
