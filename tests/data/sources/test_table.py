@@ -74,6 +74,10 @@ def test_classes_run_from_health_to_disease(expected):
     assert labels.order(reversed(expected)) == expected
 
 
+def test_the_users_labels_keep_their_case(study):
+    assert study(names=("Severe", "Mild")).classes == ("Mild", "Severe")
+
+
 def test_classes_select_and_order(study):
     manifest = study({(2, "label"): "MCI"}, classes=("ad", "CN"))
     assert manifest.classes == ("AD", "CN")
@@ -164,6 +168,7 @@ def test_the_covid_cohorts_outcomes_and_ids_are_no_features(read, feature):
         ("OAS1_0061_MR1", "OAS1_0061_MR2"),
         ("011_S_0002_bl", "011_S_0002_m06"),
         ("sub-7_ses-1", "sub-7_ses-2"),
+        ("sub-7_run-1", "sub-7_acq-fast_run-2"),
     ],
 )
 def test_ids_of_scans_are_not_taken_for_people(study, ids):

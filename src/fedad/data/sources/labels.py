@@ -18,7 +18,7 @@ _SCALE = (
     "abnormal positive pos yes true malignant"
 )
 _RANKS = {name.casefold(): rank for rank, name in enumerate(_SCALE.split())}
-_SPELLINGS = ("CN", "SMC", "EMCI", "MCI", "LMCI", "AD", "mild", "severe")
+_SPELLINGS = ("CN", "SMC", "EMCI", "MCI", "LMCI", "AD")
 _BROADER = {"SMC": "CN", "EMCI": "MCI", "LMCI": "MCI", "CN": "CN", "MCI": "MCI", "AD": "AD"}
 _FEW_PEOPLE = 3  # a class needs someone to train on, someone to validate on and someone to test on
 

@@ -172,4 +172,4 @@ def _without_zeros(subject: str) -> str:
 
 
 def _without_visit(subject: str) -> str:
-    return names.study_id(subject)[0] or re.sub(r"[_/]ses-.*", "", subject)
+    return names.study_id(subject)[0] or re.sub(r"[_/](ses|acq|ce|rec|run|echo)-.*", "", subject)
