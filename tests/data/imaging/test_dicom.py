@@ -60,6 +60,13 @@ def test_a_series_is_sorted_rescaled_and_placed(series):
     np.testing.assert_allclose(scan.affine, expected, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_anonymisers_invalid_uid_is_read_without_a_warning(tmp_path):
+    path = save(image(VALUES[0], SeriesInstanceUID="1.2.345"), tmp_path / "one.dcm")
+    path.write_bytes(path.read_bytes().replace(b"1.2.345\0", b"1.2.anon"))
+    np.testing.assert_array_equal(read(path).values, VALUES[0])
+
+
 def test_an_enhanced_file_equals_its_series(series, tmp_path):
     def group(**sequences):
         item = Dataset()

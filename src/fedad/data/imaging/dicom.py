@@ -16,6 +16,9 @@ from fedad.errors import DataError
 _BYSTANDERS = (".xml", ".txt", ".json", ".csv", ".html", ".pdf", ".log", ".db", ".ini")
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 
+# Anonymisers often write UIDs that break the standard, and pydicom would warn about each one.
+pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
+
 
 @dataclass(frozen=True)
 class _Frame:
