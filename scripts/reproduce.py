@@ -2,12 +2,14 @@
 
 import argparse
 import csv
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from fedad import cli
 from fedad.errors import FedadError, RunError
+from fedad.files import user_path
 from fedad.results.report import Section, Study, report
 
 Settings = dict[str, str]
@@ -44,14 +46,15 @@ def main(
     parser.add_argument("--config-dir", metavar="DIR", help="passed to `fedad train`")
     arguments = parser.parse_intermixed_args()
 
-    paths = [word for word in arguments.words if "=" not in word or Path(word).exists()]
+    # Path.exists raises on a setting that is too long to be a file's name.
+    paths = [word for word in arguments.words if "=" not in word or os.path.exists(word)]  # noqa: PTH110
     typed = dict(word.split("=", 1) for word in arguments.words if word not in paths)
     if len(paths) > 1:
         parser.error(f"{paths[1]} is not a key=value setting")
     if paths and arguments.tabulate and "output_dir" not in typed and _holds_runs(paths[0]):
         parser.error(f"to tabulate that folder's runs, write output_dir={paths[0]}")
     if paths:
-        data = Path(paths[0]).expanduser()
+        data = user_path(paths[0])
         if not data.exists():
             parser.error(f"{data} does not exist")
         source = (
@@ -60,7 +63,7 @@ def main(
             else {"data": "table", "data.table": str(data)}
         )
         typed = source | typed
-    elif not arguments.tabulate and "data" not in typed:
+    elif not arguments.tabulate and not typed.keys() & {"data", "data.root"}:
         parser.error("name the data set's folder, or try the script on data=demo")
     settings = defaults(typed) | typed
 

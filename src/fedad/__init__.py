@@ -11,14 +11,15 @@ Failures are raised as `fedad.errors.FedadError`.
 # Imports are inside the functions, so that `fedad --help` does not wait for torch or pandas.
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedad.audit import DECODER_STEPS
 from fedad.audit.speeds import Speeds
+from fedad.files import user_path
 
 if TYPE_CHECKING:
     from os import PathLike
+    from pathlib import Path
 
     from pandas import DataFrame
 
@@ -74,18 +75,18 @@ def prepare(
     config = _load(overrides, settings)
     from fedad.data.prepare import prepare
 
-    return prepare(config, output=Path(output) if output else None, export=export)
+    return prepare(config, output=_path(output), export=export)
 
 
 def report(folder: str | PathLike[str], output: str | PathLike[str] | None = None) -> Report:
     """Write tables, figures and one HTML page for the runs under a folder."""
     from fedad.results.report import report
 
-    return report(Path(folder), Path(output) if output else None)
+    return report(folder, output)
 
 
 def predict(
-    run: Run | str | PathLike[str],
+    run: str | PathLike[str],
     *files: str | PathLike[str],
     client: str | None = None,
     root: str | PathLike[str] | None = None,
@@ -95,15 +96,14 @@ def predict(
 ) -> DataFrame:
     """Class probabilities for images, folders of them, or the rows of one table."""
     from fedad.prediction import predict
-    from fedad.results.run import Run
 
     return predict(
-        run.path if isinstance(run, Run) else Path(run).expanduser(),
-        [Path(file).expanduser() for file in files],
+        user_path(run),
+        [user_path(file) for file in files],
         client=client,
-        root=Path(root).expanduser() if root else None,
-        output=Path(output).expanduser() if output else None,
-        gradcam=Path(gradcam).expanduser() if gradcam else None,
+        root=_path(root),
+        output=_path(output),
+        gradcam=_path(gradcam),
         device=device,
     )
 
@@ -122,11 +122,11 @@ def cuts(
     config = _load(overrides, settings)
     from fedad.audit.cuts import compare
 
-    return compare(config, speeds, Path(output).expanduser() if output else None)
+    return compare(config, speeds, _path(output))
 
 
 def audit_privacy(
-    run: Run | str | PathLike[str],
+    run: str | PathLike[str],
     *overrides: str,
     steps: int = DECODER_STEPS,
     client: str | None = None,
@@ -139,7 +139,7 @@ def audit_privacy(
     finished, config = reopen.run(run, overrides, settings)
     from fedad.audit.privacy import audit
 
-    return audit(finished, config, steps, client, Path(output).expanduser() if output else None)
+    return audit(finished, config, steps, client, _path(output))
 
 
 def audit_leakage(*overrides: str, **settings: object) -> Findings:
@@ -148,6 +148,10 @@ def audit_leakage(*overrides: str, **settings: object) -> Findings:
     from fedad.audit.leakage import audit
 
     return audit(config)
+
+
+def _path(typed: str | PathLike[str] | None) -> Path | None:
+    return user_path(typed) if typed else None
 
 
 def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:

@@ -1,10 +1,15 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Paths as users type them, and writes that a crash or a full disk never leaves half done."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """Expand `~` as a shell does: an unknown user's `~name` is an ordinary name."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises on that)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -65,3 +66,16 @@ def test_command_and_python_make_the_same_run_and_nothing_else(tmp_path, monkeyp
     assert (run.status, run.config["clients"]) == ("finished", 2)
     assert [path.relative_to(tmp_path) for path in tmp_path.glob("*/*")] == [run.path]
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+@pytest.mark.parametrize("path", ["~no-such-user", "long" * 100], ids=["home", "long"])
+@pytest.mark.parametrize("command", ["report {}", "predict {} a.png", "train --config-dir {}"])
+def test_a_path_that_cannot_exist_is_named(command, path, capsys):
+    assert main(command.format(path).split()) == 2
+    assert path in capsys.readouterr().err
+
+
+def test_any_name_can_be_printed(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    assert main(["train", "--show", "output_dir=結果"]) == 0
+    assert "結果" in sys.stdout.buffer.getvalue().decode()

@@ -153,3 +153,10 @@ def test_runs_are_found_at_any_depth_and_once(writer, tmp_path):
         (deep.path, "finished"),
         (never_started, "missing"),
     ]
+
+
+def test_a_run_is_a_path_and_may_be_under_the_home_folder(write, monkeypatch):
+    run = write(people=10)
+    monkeypatch.setenv("HOME", str(write.folder))
+    assert [found.path for found in Run.find("~")] == [run.path]
+    assert Run(Run(f"~/{run.path.name}")).status == "finished"

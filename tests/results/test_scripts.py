@@ -77,7 +77,7 @@ def test_overrides_replace_the_sweeps_own_values(script, monkeypatch, tmp_path):
     assert script("merge_paper.py", "fold=0", tmp_path, "experiment=merge_adni") == 2
     table = tmp_path / "scans.csv"
     table.touch()
-    assert script("splitfed_paper.py", table, "rounds=2") == 2
+    assert script("splitfed_paper.py", table, "rounds=2", f"data.features=[{'a,' * 200}]") == 2
     merge, grid = map(set, commands)
     assert {"-m", "data=adni", f"data.root={tmp_path}", "data.site_by=phase"} <= merge
     assert [word for word in merge if word.startswith("fold=")] == ["fold=0"]

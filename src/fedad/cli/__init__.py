@@ -1,5 +1,6 @@
 """The `fedad` command. Each subcommand is a module with `main(argv) -> int`, imported on use."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ _BROKEN_PIPE = 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 a run failed, 2 bad settings or data."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows gives a redirected stream an encoding that cannot hold every name.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         status = _dispatch(words)
         sys.stdout.flush()
@@ -40,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As in `fedad ... | head`. Python flushes once more on exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+    except OSError as error:
+        print(f"fedad: {error}", file=sys.stderr)
+        return ConfigError.exit_status if error.filename else FedadError.exit_status
     return status
 
 

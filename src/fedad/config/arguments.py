@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from fedad.config import keys
 from fedad.errors import ConfigError
+from fedad.files import user_path
 
 _SWEEP_FLAGS = ("-m", "--multirun")
 _CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
@@ -76,7 +77,7 @@ def _literal(key: str, value: object) -> str:
 def _folder(name: str) -> Path:
     if not name:
         raise ConfigError("--config-dir needs a folder")
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.is_dir():
         raise ConfigError(f"--config-dir: {name} is not a folder")
     return folder.resolve()
@@ -95,9 +96,8 @@ def _value(key: str, value: str, sweep: bool) -> str:
         return ",".join(f"[{','.join(_texts(items))}]" for items in lists)
     if not keys.is_text(key) or re.fullmatch(_QUOTED, value):
         return value
-    whole = key in _NEVER_AXES or (
-        key in keys.PATHS and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    )
+    # Path.exists raises on a list of paths that is too long to be one name.
+    whole = key in _NEVER_AXES or (key in keys.PATHS and os.path.exists(user_path(value)))  # noqa: PTH110
     return ",".join(_texts(value)) if sweep and not whole else _quote(value)
 
 

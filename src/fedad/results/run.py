@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedad.errors import DataError
+from fedad.files import user_path
 
 FORMAT = 1
 # A job that died before its first write has no result.json, and is known by its name.
@@ -26,13 +27,16 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = user_path(path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @classmethod
     def find(cls, folder: str | os.PathLike[str]) -> list["Run"]:
         """Every run in or below a folder, in the order of their paths."""
         found, seen = [], set()
-        for parent, children, files in os.walk(folder, followlinks=True):
+        for parent, children, files in os.walk(user_path(folder), followlinks=True):
             real = Path(parent).resolve()
             if real in seen:
                 children.clear()

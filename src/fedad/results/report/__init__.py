@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedad.errors import DataError, RunError
+from fedad.files import user_path
 from fedad.results.report import files, tables
 from fedad.results.report.figure import Figure
 from fedad.results.report.sections import Chapter, Section, chapter
@@ -44,8 +45,8 @@ def report(
 
     `extra` makes a section of the caller's own, which then opens each data set's part.
     """
-    folder = Path(folder).expanduser()
-    output = folder / "report" if output is None else Path(output).expanduser()
+    folder = user_path(folder)
+    output = user_path(output) if output else folder / "report"
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     if not (runs := Run.find(folder)):
