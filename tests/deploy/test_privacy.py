@@ -168,3 +168,23 @@ def test_sites_that_cannot_work_together(consortium, hospitals):
     consortium.own = {"south": [f"data.table={hospitals.table('north')}"]}
     with pytest.raises(DataError, match="north, south read the same rows"):
         consortium.run(TABLE_ONLY)
+
+
+def test_a_site_without_the_jobs_classes_takes_no_other_sites_rows(consortium, hospitals, tmp_path):
+    rows = pd.read_csv(hospitals.root / "pooled.csv")
+    rows.assign(label=rows["label"].mask(rows["site"] == "south", "SMC")).to_csv(tmp_path / "a.csv")
+    consortium.sites = ("east", "south")
+    consortium.own = {"south": [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root}"]}
+    with pytest.raises(RunError, match="south: it refuses the job: it has none of the labels"):
+        consortium.run(TABLE_ONLY, "data.classes=[CN,AD]")
+
+
+def test_image_features_of_few_people_are_withheld_and_noted(consortium, hospitals, tmp_path):
+    def two_pictures(rows):
+        return rows.assign(image=rows["image"].where(rows.index.isin([3, 4])))
+
+    consortium.own = edited(hospitals, tmp_path, "south", two_pictures)
+    run = consortium.run("backbone.freeze=stage4", "backbone.standardize=true", "rounds=1")
+    south = [(site, frame) for site, frame in consortium.sent if site == "south"]
+    assert [sent["count"] for _, sent in opened(south, "Done") if sent] == [0]
+    assert "Site south reports rare values as missing in: image features." in run.result["notes"]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from fedad.deploy import messages as m
 from fedad.deploy.job import exposure
 from fedad.deploy.link import RemoteLink
 from fedad.deploy.local import Local, Refusal
-from fedad.errors import FedadError
+from fedad.errors import FedadError, RunError
 from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, under
@@ -56,10 +57,7 @@ class Site:
         except m.Fault as fault:
             detail, reason = str(fault), "it had no usable message from the server"
         except FedadError as error:
-            detail, reason = (
-                str(error),
-                "its data or settings are at fault; its terminal says why",
-            )
+            detail, reason = str(error), "its data or settings are at fault; its terminal says why"
         except Exception as error:
             detail = traceback.format_exc()
             reason = f"it failed with {type(error).__name__}; its terminal has the details"
@@ -89,26 +87,33 @@ class Site:
         self.config = config = stored.blank(self.local.accept(request.config))
         say(f"Site {self.name} joins a job. {exposure(config)}")
         hardware = Hardware.choose(config)
-        labels: set[str] = set()
-        if not request.config.data.classes:
-            labels = set(holdings.read(config.data, self.name).rows["label"])
-        return m.Offer(tuple(sorted(labels)), hardware.precision, hardware.name)  # type: ignore[arg-type]
+        # Without the job's classes, which could hide the rows that bear the site's name.
+        own = replace(config.data, classes=self.local.data.classes)
+        self.labels = tuple(sorted(set(holdings.read(own, self.name).rows["label"])))
+        labels = () if request.config.data.classes else self.labels
+        return m.Offer(labels, hardware.precision, hardware.name)  # type: ignore[arg-type]
 
     def _load(self, request: m.Load) -> m.Census:
         config, fewest = self.config, self.local.policy.fewest
+        data = replace(config.data, classes=request.classes)
         # The classes pass the site's rules again, since they now come from the other sites too.
-        self.local.accept(replace(config, data=replace(config.data, classes=request.classes)))
-        config = replace(config, data=replace(config.data, classes=request.classes))
-        self.config = config = replace(config, precision=request.precision)
+        config = self.local.accept(replace(config, data=data, precision=request.precision))
+        if set(map(str.casefold, self.labels)).isdisjoint(map(str.casefold, request.classes)):
+            raise Refusal("it has none of the labels in data.classes")
         dataset = holdings.load(config, self.name)
         rows = dataset.cohort.indices
         if holdings.headcount(dataset, rows("train")) < fewest:
             raise Refusal(f"fewer than {fewest} of its people would train (--min-people)")
-        self.dataset = dataset
+        self.config, self.dataset = config, dataset
         self.withheld = tuple(r for r in _HELD_OUT if holdings.headcount(dataset, rows(r)) < fewest)
         for note in dataset.notes:
             say(f"Site {self.name}: {note}")
         summary, masked = holdings.guarded_summary(dataset, fewest)
+        pictured = dataset.cohort.rows["image"] != ""
+        self.summed = np.intersect1d(rows("train"), np.flatnonzero(pictured))
+        few = 0 < holdings.headcount(dataset, self.summed) < fewest
+        if few and dataset.pixels and config.backbone.standardize:
+            self.summed, masked = self.summed[:0], (*masked, "image features")
         counts = np.bincount(dataset.labels[rows("train")], minlength=len(request.classes))
         return m.Census(
             people=dataset.cohort.rows["subject"].nunique(),
@@ -126,6 +131,7 @@ class Site:
     def _build(self, request: m.Build, frozen: Tensors) -> Tensors:
         config, dataset, encoder = self.config, self.dataset, request.encoder
         self.folder = Path(config.output_dir) / f"{request.run}-at-{self.name}"
+        self._keep("cohort.csv", dataset.cohort.rows)
         hardware = Hardware.choose(config)
         hardware.tune()
         self.device = hardware.device
@@ -146,11 +152,8 @@ class Site:
             Store(inputs.arrays, hardware.device),
             RemoteLink(self.server, hardware.device),
         )
-        if not (dataset.pixels and config.backbone.standardize):
-            return {}
-        train = dataset.cohort.indices("train")
-        pictured = holdings.headcount(dataset, train[inputs.arrays.has_image[train]])
-        return inputs.feature_sums(train if pictured >= self.local.policy.fewest else train[:0])
+        standardizes = dataset.pixels and config.backbone.standardize
+        return inputs.feature_sums(self.summed) if standardizes else {}
 
     def _train(self, request: m.Train, tensors: Tensors) -> Answer:
         task = Task(
@@ -176,7 +179,8 @@ class Site:
         if not np.isfinite(probabilities).all():
             raise Refusal("the model's predictions are not finite. Try a lower lr")
         if role == "test":
-            self._keep(rows, probabilities)
+            self._keep("predictions.csv", prediction_table(self.dataset, rows, probabilities))
+            say(f"Site {self.name} keeps its predictions in {self.folder}")
         if withheld:
             return m.Done()
         confusion = metrics.confusion(labels, probabilities).tolist()
@@ -184,8 +188,8 @@ class Site:
             return m.Counts(confusion, loss=summed_loss(labels, probabilities))
         return m.Counts(confusion, auc=metrics.scores(labels, probabilities)["auc"])
 
-    def _keep(self, rows: np.ndarray, probabilities: np.ndarray) -> None:
-        predictions = prediction_table(self.dataset, rows, probabilities)
-        write_table(self.folder / "cohort.csv", self.dataset.cohort.rows)
-        write_table(self.folder / "predictions.csv", predictions)
-        say(f"Site {self.name} keeps its predictions in {self.folder}")
+    def _keep(self, name: str, table: pd.DataFrame) -> None:
+        try:
+            write_table(self.folder / name, table)
+        except OSError as error:
+            raise RunError(f"cannot write {self.folder}: {error}") from error
