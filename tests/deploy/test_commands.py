@@ -9,7 +9,7 @@ from fedad.cli import main
 from fedad.deploy import package
 from fedad.deploy.job import Job, configure
 from fedad.deploy.kit import Kit
-from fedad.deploy.local import Local, Policy
+from fedad.deploy.local import Local, Policy, unshared
 
 pytest.importorskip("nvflare")
 
@@ -45,6 +45,21 @@ def test_a_job_holds_no_code_and_no_place(tmp_path):
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json"}
     assert not any("secret" in path.read_text() for path in files)
+
+
+def test_a_job_says_which_of_its_keys_the_machines_keep_to_themselves():
+    own = ["data.columns.label=dx", "data.pattern=(.)", "data.site_by=phase", "device=cpu"]
+    shared = ["data=adni", "data.features=[age]", "data.visits=baseline", "output_dir=here"]
+    assert unshared([*shared, *own]) == [word.partition("=")[0] for word in own]
+
+
+def test_a_trial_refuses_bad_data_before_it_starts(hospitals, tmp_path, capsys):
+    (tmp_path / "broken.png").write_text("no picture")
+    rows = (hospitals.root / "pooled.csv").read_text()
+    (tmp_path / "a.csv").write_text(f"{rows}{tmp_path / 'broken.png'},new,CN,70,F,south\n")
+    data = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root}"]
+    assert main(["deploy", "trial", *hospitals.small, *data]) == 2
+    assert "broken.png" in capsys.readouterr().err
 
 
 def test_each_kit_has_only_its_own_key(kits):

@@ -1,10 +1,14 @@
 """Sites that read only their own folders arrive at the simulator's model."""
 
+import re
+
 import pandas as pd
 import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+
+from fedad.deploy.holdings import kit_name
 
 FROZEN = "backbone.freeze=stage4 backbone.standardize=true augment.enabled=false"
 
@@ -55,6 +59,20 @@ def test_roles_and_predictions_stay_at_the_sites(consortium, hospitals, tmp_path
             expected = pooled.loc[pooled["site"] == site, found.columns].reset_index(drop=True)
             pd.testing.assert_frame_equal(found, expected, atol=1e-6)
         assert run.result["sites"][site]["test"] == simulated.result["sites"][site]["test"]
+
+
+@pytest.mark.parametrize(
+    ("site", "kit"),
+    [("Zürich", "Zurich"), ("Århus (DK)", "Arhus-DK"), ("St. Mary's", "St-Mary-s"), ("01", "01")],
+)
+def test_a_kit_bears_its_sites_name_in_plain_letters(site, kit):
+    assert kit_name(site) == kit_name(kit) == kit
+
+
+def test_sites_in_any_script_get_kits_of_their_own():
+    kits = {kit_name(site) for site in ("北京", "上海", "Tromsø", "Tromsæ", "Москва", "x" * 99)}
+    assert len(kits) == 6
+    assert all(re.fullmatch(r"[A-Za-z0-9][\w-]{0,49}", kit, re.ASCII) for kit in kits)
 
 
 def test_a_site_given_the_pooled_table_takes_its_own_rows(consortium, hospitals):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -23,12 +24,29 @@ pytestmark = pytest.mark.deploy
 PATIENCE = 240  # seconds; only a fault takes this long
 SITES = ("north", "south")
 
+# Every Python process of a `Machine` runs this as it starts.
+GATE = """\
+import os, sys, time
+
+def hold(event, arguments):
+    if event == "os.rename":
+        while os.path.exists(os.path.join({gates!r}, os.path.basename(arguments[1]))):
+            time.sleep(0.05)
+
+sys.addaudithook(hold)
+"""
+
 
 class Machine:
     """Runs commands in a network with nothing but loopback, where the system lets us make one."""
 
     def __init__(self, folder):
         self.folder, self.processes, self.enter = folder, [], []
+        self.gates = folder / "gates"
+        self.gates.mkdir()
+        (self.gates / "sitecustomize.py").write_text(GATE.format(gates=str(self.gates)))
+        own = {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(self.gates)}
+        self.environment = os.environ | own
         if shutil.which("unshare") and shutil.which("nsenter"):
             holder = subprocess.Popen(
                 ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo up && exec cat"],
@@ -52,13 +70,24 @@ class Machine:
             process = subprocess.Popen(
                 [*self.enter, sys.executable, "-u", "-m", "fedad", "deploy", *map(str, words)],
                 cwd=self.folder,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder / "tmp")},
+                env=self.environment,
                 stdout=file,
                 stderr=subprocess.STDOUT,
             )
         process.text = log.read_text
         self.processes.append(process)
         return process
+
+    @contextmanager
+    def holding(self, number):
+        """Keep a job from storing this round, and so from printing the next or starting a later.
+
+        However late the test acts, the job is then still there to act on.
+        """
+        gate = self.gates / f"round-{number:09}.safetensors"
+        gate.touch()
+        yield
+        gate.unlink()
 
     def listening(self, processes):
         """Sockets can be listed only from inside their network."""
@@ -89,8 +118,14 @@ def family(process):
     return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
 
 
-def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+def until_ended(processes):
+    """Even a killed process takes a moment."""
+    deadline = time.monotonic() + PATIENCE
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process
+                time.sleep(0.05)
 
 
 @pytest.fixture
@@ -108,22 +143,23 @@ def machine(tmp_path):
 def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     machine, hospitals, tmp_path, assert_same_run
 ):
-    # Names that FLARE would take for a number and for false.
+    # Kit names that FLARE would take for false and for a number, in an order of their own.
     pooled = (hospitals.root / "pooled.csv").read_text()
-    renamed = pooled.replace(",north\n", ",2\n").replace(",south\n", ",F\n")
+    renamed = pooled.replace(",north\n", ",(F)\n").replace(",south\n", ",2\n")
     (tmp_path / "a.csv").write_text(renamed)
     data = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root}"]
-    trial = machine.start("trial", *hospitals.small, *data)
-    until(trial, "joins a job")
-    processes = family(trial)
-    assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
-    assert machine.listening(processes) == {"127.0.0.1"}
+    with machine.holding(1):
+        trial = machine.start("trial", *hospitals.small, *data)
+        until(trial, "Round 1/2")
+        processes = family(trial)
+        assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
+        assert machine.listening(processes) == {"127.0.0.1"}
     assert "Unsplit" in machine.finish(trial)
-    assert not alive(processes)
+    until_ended(processes)
     assert not list((tmp_path / "tmp").glob("fedad*"))
     [run] = Run.find(tmp_path / "runs")
     assert_same_run(run, hospitals.simulate(tmp_path / "simulated", "split=none", *data))
-    assert list(run.result["sites"]) == ["2", "F"]
+    assert list(run.result["sites"]) == ["F", "2"]
 
 
 def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
@@ -147,11 +183,6 @@ def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
     def submit(*options):
         return machine.start("submit", "kits/admin", *hospitals.small, *settings, *options)
 
-    def kill(process):
-        for member in family(process):
-            member.send_signal(signal.SIGKILL)
-        process.wait()
-
     server, sites = start_server(), {name: start_site(name) for name in SITES}
     for site in sites.values():
         until(site, "Connected")
@@ -161,23 +192,27 @@ def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
     shutil.copy(tmp_path / "kits/north/startup/rootCA.pem", tmp_path / "foreign/north/startup")
     assert "do not accept each other" in machine.finish(start_site("north", "foreign"), 2)
 
-    job = submit("--timeout", 12)
-    until(server, "Round 1/6")
-    kill(sites["south"])
+    with machine.holding(1):
+        job = submit("--timeout", 12)
+        until(job, "Round 1/6")
+        stop([sites["south"]])
     assert "Site south was lost" in machine.finish(job, 1)
     assert [run.status for run in Run.find(tmp_path / "served")] == ["failed"]
     until(start_site("south"), "Connected")
 
-    job = submit()
-    until(server, "Round 4/6")
-    kill(server)
+    with machine.holding(4):
+        job = submit()
+        until(job, "Round 4/6")
+        killed = family(server)
+        stop([server])
+        until_ended(killed)
     assert "Lost the server" in machine.finish(job, 1)
-    assert "Resuming after round" in server.text()
+    assert "Resuming after round" in job.text()
     server = start_server()
 
     said = machine.finish(submit())
-    assert "Resuming after round" in said
-    assert "Round 2/6" not in said
+    assert "Resuming after round 3." in said
+    assert "Round 3/6" not in said
     [run] = Run.find(tmp_path / "runs")
     simulated = hospitals.simulate(tmp_path / "simulated", *settings, "u_shaped=true")
     assert_same_run(run, simulated)

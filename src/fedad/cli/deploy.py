@@ -133,16 +133,16 @@ def _become(words: list[str], environment: dict[str, str], message: str) -> None
 
 
 def _submit(options: argparse.Namespace, overrides: list[str]) -> None:
-    from fedad.deploy.job import Job, configure, typed_keys
+    from fedad.deploy.job import Job, configure
     from fedad.deploy.kit import Kit
+    from fedad.deploy.local import unshared
     from fedad.deploy.submit import submit
 
     kit, config = Kit.open(options.folder, "admin"), configure(overrides)
     sites = set(options.sites or kit.card.sites)
     if unknown := sorted(sites - set(kit.card.sites)):
         raise ConfigError(f"--sites: {unknown[0]} is none of {', '.join(kit.card.sites)}")
-    local = ("data.root", "data.table", "data.columns", "data.missing", "device", "cache_dir")
-    if unused := sorted(key for key in typed_keys(overrides) if key.startswith(local)):
+    if unused := unshared(overrides):
         say(f"Each machine has its own {', '.join(unused)}, so the job does not set them.")
     job = Job.of(config, sorted(sites), options.quorum, options.timeout)
     submit(kit, job, Path(config.output_dir))

@@ -1,6 +1,7 @@
 """A site's own data, and the little that may be said about it."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,15 +21,16 @@ from fedad.seeds import digest
 
 
 def kit_name(site: str) -> str:
-    """A site's name in the letters that a certificate allows."""
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", site)
+    """A site's name in what a certificate allows: without accents, other letters in Punycode."""
+    bare = "".join(c for c in unicodedata.normalize("NFKD", site) if not unicodedata.combining(c))
+    return re.sub(r"[^\w-]+", "-", bare).encode("punycode").decode().strip("-_")[:50]
 
 
 def read(data: Data, name: str) -> Manifest:
     """The rows that bear the site's name or, if none does, all of them."""
     manifest = sources.read(data, partial=True)
     rows = manifest.rows
-    own = rows["site"].map(kit_name).str.casefold() == name.casefold()
+    own = rows["site"].map(kit_name).str.casefold() == kit_name(name).casefold()
     if not own.any():
         # Roles are drawn by site name, as in a simulation of the pooled tables.
         return replace(manifest, rows=rows.assign(site=rows["site"].replace("", name)))

@@ -12,7 +12,10 @@ from fedad.errors import ConfigError
 
 
 class Job(Struct, frozen=True):
-    """`quorum` is the fewest sites to go on with. `timeout` is how long a site may be silent."""
+    """`quorum` is the fewest sites to go on with. `timeout` is how long a site may be silent.
+
+    A site's position in `sites` seeds its training.
+    """
 
     config: Config
     sites: tuple[str, ...]
@@ -36,7 +39,7 @@ class Job(Struct, frozen=True):
         shared = replace(
             config, data=data, clients=len(sites), device="auto", output_dir="", cache_dir=None
         )
-        return cls(shared, tuple(sorted(sites)), quorum, timeout)
+        return cls(shared, tuple(sites), quorum, timeout)
 
 
 def configure(overrides: Sequence[str]) -> Config:

@@ -22,6 +22,7 @@ VARIABLE = "FEDAD_DEPLOY_LOCAL"
 _MACHINE_KEYS = ("device", "output_dir", "cache_dir")
 # These choose the people and their labels, so a job and its sites must mean the same by them.
 _STUDY_KEYS = ("people", "visits", "description", "groups", "within_days", "min_age")
+_JOB_KEYS = ("features", "categorical", "classes", *_STUDY_KEYS)
 
 
 class Refusal(ConfigError):
@@ -116,6 +117,12 @@ class Local(Struct, frozen=True):
         for name in wanted.class_names:
             if offered and name.casefold() not in offered:
                 yield f"the site's data.classes does not offer {name}"
+
+
+def unshared(overrides: Sequence[str]) -> list[str]:
+    """The keys typed for a job that have no effect on its machines."""
+    own = {f"data.{key}" for key in Data.__struct_fields__ if key not in _JOB_KEYS}
+    return sorted(k for k in typed_keys(overrides) if k.startswith((*own, "device", "cache_dir")))
 
 
 def absolute(path: str | None) -> str | None:

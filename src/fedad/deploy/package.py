@@ -20,7 +20,7 @@ _EXECUTOR = "nvflare.collab.runtime.executor.CollabExecutor"
 _SERVER, _SITE = "fedad.deploy.engine.ServerApp", "fedad.deploy.engine.SiteApp"
 SERVER_CLASSES, SITE_CLASSES = [_CONTROLLER, _SERVER], [_EXECUTOR, _SITE]
 
-_START_SECONDS = 300  # for the slowest site to import torch
+START_SECONDS = 300  # for the slowest machine to start FLARE, or to import torch
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -35,7 +35,7 @@ def name(job: Job) -> str:
 
 
 def write(job: Job, parent: Path) -> Path:
-    controller = {"server_obj_id": "app", "sync_task_timeout": _START_SECONDS}
+    controller = {"server_obj_id": "app", "sync_task_timeout": START_SECONDS}
     executor = {"path": _EXECUTOR, "args": {"client_obj_id": "app"}}
     files = {
         "meta.json": {

@@ -27,7 +27,7 @@ _RESUME = "repeat the command to resume from the last finished round."
 
 def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
     """Run a job, or follow it if it is running already. `watch` can stop the wait by raising."""
-    with _session(kit, job.timeout) as session, tempfile.TemporaryDirectory() as scratch:
+    with _session(kit) as session, tempfile.TemporaryDirectory() as scratch:
         job_id = _running(session, job)
         if job_id:
             say("This job is running already. Following it.")
@@ -35,7 +35,7 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
             _await_sites(session, job, watch)
             job_id = session.submit_job(str(package.write(job, Path(scratch))))
         try:
-            shown = _follow(session, job_id, job.timeout, watch)
+            shown = _follow(session, job_id, watch)
         except KeyboardInterrupt:
             say("Stopping the job.")
             session.abort_job(job_id)
@@ -65,9 +65,9 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
 
 
 @contextmanager
-def _session(kit: Kit, timeout: float) -> Iterator[Session]:
+def _session(kit: Kit) -> Iterator[Session]:
     logging.getLogger("nvflare").addHandler(logging.NullHandler())  # its errors come as exceptions
-    kit.await_server(timeout)
+    kit.await_server(package.START_SECONDS)
     try:
         with redirect_stdout(None):
             session = new_secure_session(ADMIN, str(kit.path), timeout=_SECONDS_TO_LOG_IN)
@@ -87,7 +87,7 @@ def _running(session: Session, job: Job) -> str | None:
 
 
 def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
-    deadline, told = time.monotonic() + job.timeout, False
+    deadline, told = time.monotonic() + package.START_SECONDS, False
     while True:
         connected = {client.name for client in session.get_connected_client_list()}
         missing = [site for site in job.sites if package.PREFIX + site not in connected]
@@ -95,7 +95,7 @@ def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
             return
         if time.monotonic() > deadline:
             raise RunError(
-                f"These sites did not connect within {job.timeout:g} seconds (--timeout): "
+                f"These sites did not connect within {package.START_SECONDS} seconds: "
                 f"{', '.join(missing)}. A job starts, or resumes, with all its sites."
             )
         if not told:
@@ -105,14 +105,14 @@ def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _follow(session: Session, job_id: str, timeout: float, watch: Callable[[], None]) -> int:
+def _follow(session: Session, job_id: str, watch: Callable[[], None]) -> int:
     """Print what the job says until it ends, and return how much that was."""
-    shown, deadline = 0, time.monotonic() + timeout
+    shown, deadline = 0, time.monotonic() + package.START_SECONDS
     while not (meta := session.get_job_meta(job_id))["status"].startswith("FINISHED"):
         if meta["status"] == "SUBMITTED" and time.monotonic() > deadline:
             session.abort_job(job_id)
             raise RunError(
-                f"The job did not start within {timeout:g} seconds (--timeout). Are all sites up? "
+                f"The job did not start within {package.START_SECONDS} seconds. Are all sites up? "
                 + " ".join(meta.get("schedule_history", [])[-1:])
             )
         # A job that is starting or ending has nobody to answer.

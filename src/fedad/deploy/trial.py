@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from fedad.config import Config
 from fedad.console import say
 from fedad.data import sources
-from fedad.deploy.holdings import kit_name
+from fedad.deploy import holdings
 from fedad.deploy.job import Job
 from fedad.deploy.kit import Kit
 from fedad.deploy.local import Local, Policy, absolute
@@ -31,15 +31,18 @@ _LOOPBACK = "127.0.0.1"
 
 def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Run:
     """Each site of the data becomes a process, which consents to what the job asks."""
-    names = set(sources.read(config.data, features=config.backbone.reads_table).rows["site"])
+    manifest = sources.read(config.data, features=config.backbone.reads_table)
+    names = sorted(set(manifest.rows["site"]))  # the simulator's order, which the kits' may not be
     if len(names) < 2:
         raise ConfigError("A trial needs data from two sites or more: set data.columns.site")
     if config.backbone.weights not in ("imagenet", "none"):
         weights = absolute(config.backbone.weights)
         config = replace(config, backbone=replace(config.backbone, weights=weights))
-    job = Job.of(config, [kit_name(name) for name in names], quorum, timeout)
+    job = Job.of(config, [holdings.kit_name(name) for name in names], quorum, timeout)
     cut = None if config.split == "none" else config.split
     local = Local.of(config, Policy(cut, labels=True, fewest=fewest))
+    for site in job.sites:  # so that bad data is refused before anything starts
+        holdings.load(local.accept(job.config), site)
     # More threads than cores make torch many times slower.
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(names)))}
     processes: dict[str, subprocess.Popen[bytes]] = {}
