@@ -147,13 +147,15 @@ def test_round_time_by_hand(tiny):
     assert alternating.seconds(speeds) == pytest.approx(0.25 * first + 0.75 * second)
 
 
-def test_the_command_needs_no_weights_and_writes_a_table_and_a_figure(tiny, tmp_path, capsys):
+def test_the_command_needs_no_weights_or_pixels_and_writes_its_findings(tiny, tmp_path, capsys):
     settings = [*tiny, f"backbone.weights={tmp_path}/absent.safetensors", "u_shaped=true"]
+    settings.append(f"cache_dir={tmp_path}/cache")
     assert cli.main(["cuts", *settings, "--bandwidth", "10", "--output", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "cuts.csv")
     assert table["cut"].tolist() == ["none", *STAGES]
     assert table.at[1, "bytes_cut_up"] > 0 == table.at[0, "bytes_cut_up"]
     assert (tmp_path / "cuts.png").read_bytes().startswith(b"\x89PNG")
+    assert not (tmp_path / "cache").exists()
     printed = capsys.readouterr().out
     assert "10 Mbit/s" in printed and "Synthetic" in printed and "stem are frozen" in printed
 

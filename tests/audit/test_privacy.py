@@ -109,6 +109,13 @@ def test_data_may_move_and_may_not_change(run, folder, tmp_path):
         fedad.audit_privacy(run, data={"table": tmp_path / "gone.csv"})
 
 
+def test_this_machines_settings_are_read_as_training_reads_them(run):
+    _, config = reopen.run(run, ["cache_dir=null", "data.table='my scans.csv'"], {"device": "cpu"})
+    assert (config.cache_dir, config.data.table, config.device) == (None, "my scans.csv", "cpu")
+    with pytest.raises(ConfigError, match="device=gpu is not valid"):
+        reopen.run(run, ["device=gpu"], {})
+
+
 @pytest.mark.parametrize(
     ("facts", "message"),
     [({"status": "failed"}, "not finished"), ({"audit": "leakage"}, "control run")],

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fedad.audit.speeds import Speeds
 from fedad.config import Config
 from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
+from fedad.data.pixels import row_shape
 from fedad.models.tensors import Tensors
 from fedad.training.batches import Arrays, Store
 from fedad.training.inputs import reads_features
@@ -90,21 +91,22 @@ class Cost:
 
 
 def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[str]) -> list[Cost]:
-    assert dataset.pixels is not None
-    cohort, pictures = dataset.cohort, dataset.pixels.array
+    """Only the pictures' shape matters, so `dataset` needs no pixels."""
+    cohort, shape = dataset.cohort, row_shape(config)
     training = [cohort.indices("train", client) for client in cohort.clients]
     table = None
     if config.backbone.reads_table:
         features = dataset.manifest.features
         summaries = [summarize(features.iloc[rows]) for rows in training]
         table = TableEncoder.fit(summaries, config.backbone.table.clip).transform(features)
-    arrays = Arrays(dataset.labels, (cohort.rows["image"] != "").to_numpy(), pictures, table=table)
     width = 0 if table is None else table.shape[1]
     rehearsal = Rehearsal(config, len(dataset.manifest.classes), width, precision)
-    store = Store(arrays, _CPU)
+    has_image = (cohort.rows["image"] != "").to_numpy()
+    store = Store(Arrays(dataset.labels[:1], has_image[:1], np.empty((1, *shape), "f2")), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
-    dots = Store(replace(arrays, pictures=np.zeros((*pictures.shape[:2], 1), np.float16)), _CPU)
+    pixels = np.zeros((len(has_image), shape[0], 1), np.float16)
+    dots = Store(Arrays(dataset.labels, has_image, pixels, table=table), _CPU)
     counts, largest = [], dict[bool, Tensors]()
     for rows in training:
         batches = list(dots.training_batches(rows, config, seed=0))

@@ -15,6 +15,7 @@ from fedad.audit.findings import Findings, aligned, publish
 from fedad.audit.speeds import Speeds
 from fedad.config import STAGES, Config
 from fedad.data import dataset as datasets
+from fedad.data.pixels import row_shape
 from fedad.errors import ConfigError
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.wording import count
@@ -32,13 +33,13 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
         raise ConfigError(f"setting={config.setting} has no server: use setting=federated")
     aggregators.choose(config)
     precision = Hardware.choose(config).precision
-    dataset = datasets.load(config)
+    unseeing = msgspec.structs.replace(config.backbone, networks=())  # so no picture is prepared
+    dataset = datasets.load(msgspec.structs.replace(config, backbone=unseeing))
     estimates = costs.estimate(config, dataset, precision, ("none", *STAGES))
     table = pd.DataFrame(cost.row(speeds) for cost in estimates)
     table = table.assign(precision=precision, **asdict(speeds))
 
-    assert dataset.pixels is not None
-    sides = " x ".join(map(str, dataset.pixels.array.shape[2:]))
+    sides = " x ".join(map(str, row_shape(config)[1:]))
     heading = (
         f"{config.backbone.name} on {sides} images in {precision}, batches of up to "
         f"{table.at[0, 'batch']}, {count(len(dataset.cohort.clients), 'client')} with "

@@ -29,7 +29,7 @@ _SCAN = "#"  # between a person's ID and the number of their scan
 
 
 def audit(config: Config) -> Findings:
-    pipeline.locate(config)
+    pipeline.check_model(config)
     true = datasets.load(config)
     folder = provenance.run_folder(config, true.key, len(true.cohort.clients), "leakage")
     config = msgspec.structs.replace(config, output_dir=str(folder))

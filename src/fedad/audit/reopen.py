@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from fedad.config import Config, keys
+from fedad.config import Config, load
+from fedad.config.arguments import Arguments, from_python
 from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
 from fedad.errors import ConfigError, DataError
@@ -21,9 +22,7 @@ def run(
     """A run with its own settings, except for those that say where things are on this machine."""
     found = Run(folder.path if isinstance(folder, Run) else Path(folder).expanduser())
     _require_result(found)
-    typed = (override.partition("=") for override in overrides)
-    moved = {key: value for key, _, value in typed} | dict(keys.flatten(keywords))
-    return found, _settings(found, moved)
+    return found, _settings(found, from_python(overrides, keywords))
 
 
 def _require_result(run: Run) -> None:
@@ -37,17 +36,16 @@ def _require_result(run: Run) -> None:
         raise DataError(f"{run.path} was deployed, so its images are at the sites")
 
 
-def _settings(run: Run, moved: Mapping[str, object]) -> Config:
+def _settings(run: Run, typed: Sequence[str]) -> Config:
+    moved = [text.partition("=")[0] for text in Arguments.read(typed).overrides]
     if fixed := [key for key in moved if key not in _LOCAL]:
         raise ConfigError(
             f"{', '.join(fixed)}: the run has its own settings. Only {', '.join(_LOCAL)} can change"
         )
-    here = {"device": "auto", "cache_dir": os.environ.get("FEDAD_CACHE")}
-    data = dict(run.config.get("data", {}))
-    stored = run.config | here | {"data": data}
-    for key, value in moved.items():
-        section = data if key.startswith("data.") else stored
-        section[key.removeprefix("data.")] = os.path.expanduser(str(value))  # noqa: PTH111
+    here = load(["data=table", *typed])
+    places = {key: getattr(here.data, key) for key in ("root", "table") if f"data.{key}" in moved}
+    data = run.config.get("data", {}) | places
+    stored = run.config | {"device": here.device, "cache_dir": here.cache_dir, "data": data}
     try:
         return msgspec.convert(stored, Config)
     except msgspec.ValidationError as error:
