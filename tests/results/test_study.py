@@ -54,6 +54,25 @@ def test_what_follows_from_a_choice_is_not_a_factor(write):
     assert [level.value for level in effects(study)["agg.mu"]] == [0.1, 1.0]
 
 
+def test_a_main_axis_that_follows_a_choice_is_part_of_its_effect(write):
+    write(backbone__freeze="stage4", batch_size=256, augment__enabled=False)
+    for stage in ("stage2", "stage3"):
+        write(backbone__freeze=stage)
+    study = only_study(write)
+    assert study.factors == ["backbone.freeze", "batch_size"]
+    assert study.followers == dict.fromkeys(["batch_size", "augment.enabled"], "backbone.freeze")
+    assert {key: len(levels) for key, levels in effects(study).items()} == {"backbone.freeze": 3}
+
+
+def test_a_finding_covers_only_the_values_that_were_compared(write):
+    for name in ("iid", "dirichlet", "site"):
+        write(partition={"name": name}, luck="same")
+    assert len(effects(only_study(write))["partition.name"]) == 3
+    write(clients=5, luck="same")
+    findings = " ".join(chapter(only_study(write), figures=False).findings)
+    assert "the partition (among IID and Dirichlet) or the number of clients are within" in findings
+
+
 def test_weights_count_by_content_not_by_path(write):
     for seed, (path, content) in enumerate([("a", "1111"), ("b", "1111"), ("a", "2222")]):
         write(seed=seed, backbone__weights=path, facts={"weights": f"sha256:{content}"})
@@ -195,7 +214,7 @@ def test_curves_match_scikit_learn(write):
 
 
 def test_the_methods_say_what_was_run(write):
-    write(agg=PROX, clients=7, patience=None, facts={"synthetic": True})
+    write(agg=PROX, clients=7, patience=None, weighting="uniform", facts={"synthetic": True})
     untrained = {"backbone__name": "densenet169", "backbone__weights": "none"}
     write(patience=None, facts={"synthetic": True, "pretrained": False}, **untrained)
     text = paragraph(only_study(write), compared=True)
@@ -203,7 +222,7 @@ def test_the_methods_say_what_was_run(write):
         "a synthetic data set of 150 scans of 100 people",
         "ImageNet weights (for ResNet-50) and random weights (for DenseNet-169)",
         "3 or 7 clients at random",
-        "FedAvg or FedProx (mu 0.1)",
+        "FedAvg or FedProx (mu 0.1), with equal weights for all clients (for ResNet-50)",
         "Holm",
     ):
         assert phrase in text

@@ -71,7 +71,7 @@ def choices(study: Study) -> list[Choice]:
 
 
 def _levels(study: Study, factor: str, backbone: Hashable, groups: Sequence[Group]) -> list[Level]:
-    others = [key for key in study.factors if key != factor]
+    others = [key for key in study.factors if factor not in (key, study.followers.get(key))]
     blocks: dict[tuple, dict[Hashable, Group]] = {}
     for group in groups:
         if factor in group.settings and group.tests:

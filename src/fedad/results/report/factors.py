@@ -40,8 +40,14 @@ _USUAL = ("resnet18", "resnet50", "fedavg", "federated", "iid")
 
 
 def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]:
-    """The factors, and each other varying setting with the factor whose value decides it."""
-    keys = dict.fromkeys([*TITLES, *(key for settings in configurations for key in settings)])
+    """The factors, and each setting that a factor's value decides, with that factor.
+
+    A main axis that another factor decides is in both, so that it keeps its column.
+    """
+    every = dict.fromkeys([*TITLES, *(key for settings in configurations for key in settings)])
+    # Causes come first: in conf/, the backbone's settings decide defaults such as the batch size.
+    causes = TITLES.keys() - {"batch_size"}
+    keys = sorted(every, key=lambda key: not (key in causes or key.startswith("backbone.")))
     columns = {key: [settings.get(key, ABSENT) for settings in configurations] for key in keys}
     factors: list[str] = []
     followers: dict[str, str] = {}
@@ -49,11 +55,11 @@ def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]
         if len(set(values)) < 2:
             continue
         leaders = [factor for factor in factors if _decides(columns[factor], values)]
-        if leaders and key not in TITLES:
+        if leaders:
             # agg.mu belongs to agg.name, even where another factor happens to decide it too.
             own = f"{key.partition('.')[0]}.name"
             followers[key] = own if own in leaders else leaders[0]
-        else:
+        if not leaders or key in TITLES:
             factors.append(key)
     return factors, followers
 

@@ -134,10 +134,13 @@ def _federation(study: Study, every: _Configurations) -> list[str]:
         share = federated.either("fraction")
         who = "every client" if share in ("1", "1.0") else f"a share of {share} of the clients"
         epochs = federated.either("local_epochs")
+        equally = federated.qualified(
+            ", with equal weights for all clients", "weighting", lambda kind: kind == "uniform"
+        )
         sentences.append(
             f"In each round of federated training, {who} trained for {epochs} local "
             f"epoch{'s' * (epochs != '1')}, and the models were combined by "
-            f"{_either(map(_aggregator, federated.members))}."
+            f"{_either(map(_aggregator, federated.members))}{equally}."
         )
         cut = federated.where("split", "none".__ne__)
         extras = cut.qualified(", with labels kept at the client", "u_shaped")

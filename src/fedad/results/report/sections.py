@@ -87,7 +87,7 @@ def chapter(study: Study, figures: bool) -> Chapter:
         Section("Notes", _notes(study), folded=True),
         Section("Every run", [tables.runs(study)], folded=True),
     ]
-    findings = [_headline(study), _rivals(pairs), *_effects(found), *_confounders(study)]
+    findings = [_headline(study), _rivals(pairs), *_effects(study, found), *_confounders(study)]
     if pairs and len(study.trials) == len(study.groups):
         findings.append("Each configuration ran once, so the luck of training is not measured.")
     if not figures:
@@ -129,7 +129,7 @@ def _rivals(pairs: Sequence[tuple[Group, Group, Comparison]]) -> str:
     return f"{lead}, {series(counts)}."
 
 
-def _effects(found: Mapping[str, Sequence[Level]]) -> list[str]:
+def _effects(study: Study, found: Mapping[str, Sequence[Level]]) -> list[str]:
     sentences, quiet = [], []
     for factor, levels in found.items():
         verdicts = {level.comparison.verdict for level in levels if level.comparison}
@@ -140,7 +140,10 @@ def _effects(found: Mapping[str, Sequence[Level]]) -> list[str]:
                 f"The table of {factors.noun(factor)} has {len(more)} more like these."
             )
         if verdicts == {NOISE}:
-            quiet.append(factors.noun(factor))
+            tested = dict.fromkeys(level.value for level in levels)
+            ran = {group.settings[factor] for group in study.groups if factor in group.settings}
+            among = series([str(factors.shown(factor, value)) for value in tested])
+            quiet.append(factors.noun(factor) + f" (among {among})" * (len(tested) < len(ran)))
     if quiet:
         sentences.append(
             f"Differences in balanced accuracy due to {series(quiet, 'or')} are within noise."
@@ -153,7 +156,7 @@ def _confounders(study: Study) -> list[str]:
     linked: dict[str, list[str]] = {}
     for key, leader in study.followers.items():
         if key.partition(".")[0] != leader.partition(".")[0]:
-            linked.setdefault(leader, []).append(key)
+            linked.setdefault(leader, []).append(factors.noun(key))
     return [
         f"The effect of {factors.noun(leader)} includes that of {series(keys)}, which changed "
         "with it."
