@@ -65,7 +65,7 @@ def section(study: Study) -> Section:
             by_setting(study, groups, "accuracy", "3"),
             by_site(study, isolated, "f1", f1_table),
             by_setting(study, groups, "f1", "7"),
-            figure and "Figure 2. The paper prints its values only as a picture.",
+            figure and "The paper prints the values of its Figure 2 only as a picture.",
             figure,
         ],
     )

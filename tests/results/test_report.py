@@ -38,9 +38,10 @@ def awkward(writer, tmp_path_factory):
     """A report on synthetic runs in which every name that a user chooses is awkward."""
     write = writer(tmp_path_factory.mktemp("runs"))
     named = {"classes": NAMES, "sites": NAMES, "partition": {"name": "site"}, "people": 150}
+    notes = [NAMES[1], "A note"]
     for setting in ("federated", "isolated"):
         for name in NAMES[1:]:
-            facts = {"synthetic": True, "pretrained": name == NAMES[1], "notes": [NAMES[1]]}
+            facts = {"synthetic": True, "pretrained": name == NAMES[1], "notes": notes}
             write(setting=setting, backbone__name=name, data__name=NAMES[2], facts=facts, **named)
     write(seed=1, stop=RunError(NAMES[0]), **named)
     return report(write.folder)
@@ -86,6 +87,7 @@ def test_the_latex_compiles_and_names_stay_text(awkward):
         return subprocess.check_output(["pdftotext", folder / path, "-"], text=True)
 
     assert all(name in words("report.pdf") for name in ("=1+1", "<b>&amp;_50%", "(U+03B5)"))
+    assert all(text in words("report.pdf") for text in ("in no table or figure", "A note"))
     assert "synthetic data" in words("figures/roc.pdf")
 
 

@@ -58,9 +58,12 @@ def _files(
                     rf"\includegraphics[scale=0.95]{{figures/{prefix}{item.name}}}"
                     rf"\caption{{{latex(item.caption)}}}\end{{figure}}"
                 )
+            elif item and item != chapter.methods:
+                body.append(rf"\par {latex(item)}")
         body.append(r"\clearpage")
     if omitted.rows:
         yield from _table(omitted, "")
+        body.append(rf"\input{{tables/{omitted.name}}}")
     page = _page(title, chapters, omitted)
     # pdfLaTeX stops at a letter that it has no font for. Show such a letter's code instead.
     codes = sorted(code for code in map(ord, set(page)) if code > 0xFF)

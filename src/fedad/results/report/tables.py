@@ -1,5 +1,6 @@
 """The report's tables."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -194,7 +195,7 @@ def runs(study: Study) -> Table:
 
 def omitted(left_out: Sequence[Omitted]) -> Table:
     rows: list[Row] = [
-        {"Run": run.path.name, "Status": status, "Reason": reason}
+        {"Run": run.path.name, "Status": status, "Reason": textwrap.shorten(reason, 300)}
         for run, status, reason in left_out
     ]
     return Table("not-included", "Runs that are in no table or figure.", rows)
