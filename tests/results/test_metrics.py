@@ -91,3 +91,8 @@ def test_the_baseline_answers_the_training_majority():
     assert baseline["accuracy"] == 0.3
     assert baseline["balanced_accuracy"] == pytest.approx(1 / 3)
     assert baseline["auc"] == 0.5
+
+
+def test_a_handful_of_defined_resamples_give_no_interval():
+    draws = np.r_[0.7, 0.8, np.full(metrics.RESAMPLES - 2, np.nan)]
+    assert metrics.interval(draws, people=30) is None

@@ -26,6 +26,8 @@ NAMES = {
 RESAMPLES = 2000
 # Resamples of a handful of people are too alike to say anything about the next person.
 FEWEST_PEOPLE = 5
+# Averaged over many seeds, a small site has few resamples in which no seed lacks a class.
+_FEWEST_RESAMPLES = 100
 _CELLS_AT_ONCE = 1_000_000
 
 
@@ -88,7 +90,7 @@ def bootstrap(
 
 def interval(draws: np.ndarray, people: int) -> list[float] | None:
     defined = draws[~np.isnan(draws)]
-    if people < FEWEST_PEOPLE or not defined.size:
+    if people < FEWEST_PEOPLE or defined.size < _FEWEST_RESAMPLES:
         return None
     return np.quantile(defined, [0.025, 0.975]).tolist()
 
