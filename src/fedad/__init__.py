@@ -45,7 +45,10 @@ __all__ = [
 
 def train(*overrides: str, **settings: object) -> Run:
     """Train and test one model. A finished run is returned as it is; an unfinished one resumes."""
+    from fedad.config.validate import check_output_dir
+
     config = _load(overrides, settings)
+    check_output_dir(config)
     from fedad import pipeline
 
     return pipeline.run(config)

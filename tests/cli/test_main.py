@@ -43,6 +43,8 @@ def test_help_shows_defaults_and_choices(capsys):
 def test_show_prints_the_settings(capsys):
     assert main(["train", "--show", "clients=7"]) == 0
     assert "\nclients: 7\n" in capsys.readouterr().out
+    assert main(["train", "--show", "-m", "clients=5,7"]) == 2
+    assert "leave out -m" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -79,3 +81,9 @@ def test_any_name_can_be_printed(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
     assert main(["train", "--show", "output_dir=結果"]) == 0
     assert "結果" in sys.stdout.buffer.getvalue().decode()
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]])
+def test_a_file_cannot_hold_runs(flags, capsys):
+    assert main(["train", *flags, *TINY, f"output_dir={__file__}/runs"]) == 2
+    assert "is a file" in capsys.readouterr().err

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedad.config import load
@@ -40,6 +41,8 @@ from fedad.errors import ConfigError
         ("partition.alpha=1", "setting of partition=dirichlet"),
         ("backbone.name=resnet34", "write backbone=resnet34"),
         ("augment=false", "augment.enabled"),
+        ("augment=null", "augment.enabled"),
+        ("data.columns=null", "data.columns.image"),
         ("backbone.pool=[stage5]", "backbone.pool must be a non-empty list"),
         ("clients=3,5", "-m"),
         ("experiment=grid", "sweep of 36 runs"),
@@ -133,12 +136,20 @@ def test_a_list_is_an_axis_unless_the_key_holds_one():
     ]
 
 
+def test_an_array_is_a_list():
+    settings = {"lr": np.array([0.1, 0.01]), "data.features": np.array(["age", "sex"])}
+    configs = [point.config for point in load_sweep(from_python([], settings, sweep=True)).points]
+    assert [(c.lr, *c.data.features) for c in configs] == [(lr, "age", "sex") for lr in (0.1, 0.01)]
+
+
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
         ("clients=3,0", "In the job: clients=0"),
         ("seed=range(1000000000)", "more than 10,000 jobs"),
         ("seed=range(0)", "has no values"),
+        ("seed=range(0,3,0)", "cannot be 0"),
+        ("lr=range(0.1,0.3,0.0)", "cannot be 0"),
         ("lr=interval(0,1)", "takes lists"),
         ("experiment=null,grid", "only value of experiment"),
     ],

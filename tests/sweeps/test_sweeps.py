@@ -1,6 +1,8 @@
 import gc
+import os
 import re
 import weakref
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -70,6 +72,16 @@ def test_ctrl_c_stops_the_sweep(trained):
     trained.failing = {0: KeyboardInterrupt()}
     assert main(["train", "-m", *TINY, "seed=0,1"]) == 130
     assert trained == [0]
+
+
+def test_a_closed_pipe_stops_the_sweep_and_fails_no_job(monkeypatch):
+    reader, writer = os.pipe()
+    run = pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda config: os.close(reader) or run(config))
+    monkeypatch.setattr(console, "quiet", False)  # restored afterwards: a closed pipe sets it
+    with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe), pytest.raises(SystemExit):
+        fedad.sweep(*TINY, seed=[0, 1])
+    assert [found.status for found in fedad.Run.find("runs")] == ["missing"]
 
 
 def test_a_notebook_gets_logs_too(monkeypatch):

@@ -8,6 +8,7 @@ import fedad
 from fedad.config import keys, load
 from fedad.config.arguments import Arguments
 from fedad.config.compose import Composer
+from fedad.errors import ConfigError
 
 _HELP = """\
 usage: fedad train [key=value ...] [-m] [--config-dir DIR] [--show]
@@ -65,7 +66,10 @@ def main(argv: list[str]) -> int:
     if "-h" in argv or "--help" in argv:
         print(_HELP.format(settings=_settings()))
     elif "--show" in argv:
-        config = load([word for word in argv if word != "--show"])
+        words = [word for word in argv if word != "--show"]
+        if Arguments.read(words).sweep:
+            raise ConfigError("--show prints one run: leave out -m, and give each key one value.")
+        config = load(words)
         print(msgspec.yaml.encode(config).decode(), end="")
     elif Arguments.read(argv).sweep:
         fedad.sweep(*argv)

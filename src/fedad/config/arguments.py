@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeGuard
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -62,12 +63,13 @@ def from_python(
     return typed
 
 
-def _is_many(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
+def _is_many(value: object) -> TypeGuard[Collection[object]]:
+    """A list, a range or an array. A set has no order, so it would not always give the same run."""
+    return isinstance(value, Collection) and not isinstance(value, str | bytes | Set)
 
 
 def _literal(key: str, value: object) -> str:
-    if isinstance(value, list | tuple | range):
+    if _is_many(value):
         return f"[{','.join(_literal(key, item) for item in value)}]"
     if value is None:
         return "null"

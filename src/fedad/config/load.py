@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from fedad.config.arguments import Arguments
@@ -114,7 +115,10 @@ def _axes(composer: Composer, overrides: Sequence[str]) -> Axes:
             continue
         if override.is_hydra_override() or not override.is_discrete_sweep():
             raise ConfigError(f"{text}: a sweep takes lists or range() of fedad's own settings.")
-        values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+        try:
+            values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+        except (HydraException, ValueError):
+            raise ConfigError(f"{text}: the step of a range cannot be 0.") from None
         if override.is_choice_sweep() and "glob(" in text:
             values = [value for value in values if not value.startswith("_")]
         if not values:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,11 +29,20 @@ def parse(composed: DictConfig) -> Config:
         config = msgspec.convert(settings, Config)
     except msgspec.ValidationError as error:
         place = re.search(r"at `\$\.([\w.]+)", str(error))
+        if place and place[1] in _SECTIONS & flat.keys():
+            raise ConfigError(_group_as_value(place[1], None)) from None
         if place and place[1] in flat:
             raise ConfigError(_bad_value(place[1], flat[place[1]])) from None
         raise ConfigError(str(error).replace("$.", "")) from None
     config.check()
     return config
+
+
+def check_output_dir(config: Config) -> None:
+    """Only training asks, since help and predictions write nothing there."""
+    output = Path(config.output_dir)
+    if file := next(filter(os.path.isfile, [output, *output.parents]), None):
+        raise ConfigError(f"output_dir={output} cannot be a folder, because {file} is a file.")
 
 
 def _resolve(composed: DictConfig) -> dict[str, Any]:
@@ -53,12 +63,7 @@ def _check_known(key: str, value: object) -> None:
     if key.startswith("experiment."):
         raise ConfigError("A preset's first line must be: # @package _global_")
     if key in _SECTIONS and value is not None:
-        if (CONF / key).is_dir():
-            hint = f"A preset chooses one with:\n  defaults:\n    - override /{key}: {value}"
-        else:
-            members = [member for member in keys.KEYS if member.startswith(f"{key}.")]
-            hint = f"Set {keys.either(members)}."
-        raise ConfigError(f"{key} is a group of settings and cannot be {_show(value)}. {hint}")
+        raise ConfigError(_group_as_value(key, value))
     if key.startswith("agg."):
         try:
             msgspec.convert(value, str if key == "agg.name" else NonNegative)
@@ -80,6 +85,15 @@ def _tidy(section: dict[str, Any], prefix: str = "") -> None:
             section[name] = str(value)
         elif key in keys.PATHS and isinstance(value, str):
             section[name] = os.path.expanduser(value)  # noqa: PTH111 (Path raises on ~nobody)
+
+
+def _group_as_value(key: str, value: object) -> str:
+    if (CONF / key).is_dir():
+        hint = f"A preset chooses one with:\n  defaults:\n    - override /{key}: {value or 'NAME'}"
+    else:
+        members = [member for member in keys.KEYS if member.startswith(f"{key}.")]
+        hint = f"Set {keys.either(members)}."
+    return f"{key} is a group of settings and cannot be {_show(value)}. {hint}"
 
 
 def _bad_value(key: str, value: object) -> str:

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from fedad import pipeline
 from fedad.config.load import Point, Sweep
+from fedad.config.validate import check_output_dir
 from fedad.console import progress, say
 from fedad.errors import FedadError, RunError
 from fedad.results.run import Run
+from fedad.results.wording import count
 from fedad.sweeps.job import Job
 from fedad.training.hardware import Hardware
 
@@ -18,7 +20,8 @@ def run(sweep: Sweep) -> list[Run]:
     """The sweep's runs, once all have finished. Otherwise a `RunError` that lists the failures."""
     jobs = _checked(sweep)
     missing = [job for job in jobs if Run(job.folder).status != "finished"]
-    say(f"{len(jobs)} jobs: {len(jobs) - len(missing)} finished earlier, {len(missing)} to run.")
+    earlier = len(jobs) - len(missing)
+    say(f"{count(len(jobs), 'job')}: {earlier} finished earlier, {len(missing)} to run.")
     if sweep.launcher == "basic" or not missing:
         errors = _in_turn(missing)
     else:
@@ -42,6 +45,7 @@ def _checked(sweep: Sweep) -> list[Job]:
 
 def _check(point: Point, elsewhere: bool) -> Path:
     try:
+        check_output_dir(point.config)
         # A cluster's login node need not have the GPUs that its jobs ask for.
         if not elsewhere:
             Hardware.choose(point.config)

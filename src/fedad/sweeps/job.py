@@ -62,6 +62,10 @@ class _Copies(io.TextIOBase):
             stream.flush()
         return len(text)
 
+    def fileno(self) -> int:
+        """The console asks for this to stop cleanly when a pipe closes, as after `| head`."""
+        return self._streams[-1].fileno()
+
 
 @contextmanager
 def _logged(path: Path, echo: bool) -> Iterator[None]:
