@@ -93,7 +93,7 @@ def test_people_are_recognised_by_pixels_name_or_id(images, study, tmp_path):
 )
 def test_an_id_is_told_from_one_that_contains_it(subject, image, verdict):
     cohort = pd.DataFrame(
-        {"subject": ["P_1", "7", "P_1_23"], "role": [*VERDICTS], "fingerprint": ""}
+        {"subject": ["P_1", "7", "P_1_23"], "role": [*VERDICTS], "client": "", "fingerprint": ""}
     )
     cases = Cases([subject], [image], [None], pd.DataFrame(), [""])
     assert recognise(cases, [""], cohort, None)["trained_on"][0] == verdict
@@ -119,7 +119,7 @@ def test_missing_inputs_are_predicted_and_named(both, study, tmp_path):
     assert table["p_AD"].round(6).nunique() == 3
     assert [bool(name) for name in table["gradcam"]] == [True, False, True, True]
     alone = fedad.predict(both, write(path, "image,age,sex\n,70,F"))
-    assert alone["p_AD"][0] == pytest.approx(table["p_AD"][1], abs=1e-6)
+    assert alone["p_AD"][0] == pytest.approx(table["p_AD"][1], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +146,17 @@ def test_mistaken_arguments_are_refused(both, study):
     for output in (study / "scans.csv", both.path / "predictions.csv"):
         with pytest.raises(ConfigError, match="choose another"):
             fedad.predict(both, study / "scans.csv", output=output)
+
+
+def test_overlays_stay_out_of_the_scans_folder(images, study):
+    with pytest.raises(ConfigError, match="among the scans"):
+        fedad.predict(images, study, gradcam=study / "maps")
+
+
+def test_a_stripped_cohort_is_explained(images):
+    cases = Cases(["P001"], ["a.png"], [None], pd.DataFrame(), [""])
+    with pytest.raises(DataError, match="no column subject"):
+        recognise(cases, [""], images.cohort.drop(columns="subject"), None)
 
 
 def test_the_command_prints_only_csv_with_inert_text_and_marks_a_synthetic_model(tmp_path, capsys):

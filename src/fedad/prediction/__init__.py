@@ -31,6 +31,11 @@ def predict(
     model = Model.open(run, client, device)
     if gradcam and not model.config.backbone.networks:
         raise ConfigError("--gradcam needs a model that reads images, and this one reads a table")
+    if gradcam and any(gradcam.resolve().is_relative_to(file.resolve()) for file in files):
+        raise ConfigError(
+            f"--gradcam {gradcam} is among the scans, where an overlay would pass for one: "
+            "choose another folder"
+        )
     if output:
         _check_output(output, folder, files)
     cases = read_cases(files, root, model.config, model.trained.encoder)
@@ -48,7 +53,7 @@ def predict(
             table["gradcam"] = overlays.save(gradcam, model, arrays, table)
         if output:
             with atomic(output) as scratch:
-                scratch.write_text(to_csv(table), encoding="utf-8")
+                scratch.write_text(to_csv(table), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise RunError(f"Cannot write the predictions: {error}") from None
     for note in (*cases.notes, *(pixels.notes if pixels else ()), *_notes(run, client, table)):

@@ -9,6 +9,7 @@ from pathlib import PurePath
 import pandas as pd
 
 from fedad.data import cells
+from fedad.errors import DataError
 from fedad.prediction.cases import Cases
 
 # By role, the gravest first.
@@ -22,6 +23,8 @@ def recognise(
     """The columns `trained_on` and `match`. An isolated model has met its `owner`'s people only."""
     if cohort is None:
         return pd.DataFrame({"trained_on": "unknown", "match": ""}, index=range(len(fingerprints)))
+    if lacking := {"subject", "role", "client", "fingerprint"} - set(cohort.columns):
+        raise DataError(f"The run's cohort.csv has no column {min(lacking)}: restore or remove it.")
     roles = cohort["role"] if owner is None else cohort["role"].where(cohort["client"] == owner)
     role_of = dict(zip(cohort["subject"], roles.fillna("test"), strict=True))
     by_id = defaultdict(list)
