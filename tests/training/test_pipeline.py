@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from fedad import pipeline
 from fedad.config import load
 from fedad.data import dataset as datasets
-from fedad.errors import ConfigError, RunError
+from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors
 from fedad.results.run import Run
 from fedad.training import stored
@@ -190,6 +190,15 @@ def test_ctrl_c_loses_only_the_current_round(run, device, monkeypatch, tmp_path,
         run(*settings)
     assert_same_run(run(*settings), unbroken)
     assert begun[:5] == [1, 2, 3, 3, 4]
+
+
+def test_a_model_file_from_elsewhere_is_refused(run, small):
+    folder = run(*TABLE).path
+    with pytest.raises(DataError, match="not the one"):
+        stored.load(folder, load(small(*TABLE, "backbone.table.hidden=[7]")))
+    tensors.write(folder / "model.safetensors", {"weight": torch.zeros(1)}, {})
+    with pytest.raises(DataError, match="not the one"):
+        stored.load(folder, load(small(*TABLE)))
 
 
 def test_a_model_without_images_never_imports_timm(small):

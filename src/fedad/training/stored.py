@@ -51,8 +51,13 @@ def load(folder: Path, config: Config, client: str | None = None) -> Trained:
     if client is not None or not weights:
         own, details = tensors.read(_find(folder, client))
         weights |= own
+    foreign = DataError(f"The model in {folder} is not the one that its config.yaml describes.")
+    if "classes" not in details:
+        raise foreign
     encoder = msgspec.convert(details["table"], TableEncoder | None)
     network = Network(blank(config), len(details["classes"]), encoder.width if encoder else 0)
+    if _shapes(weights) != _shapes(network.state_dict()):
+        raise foreign
     network.load_state_dict(weights)
     return Trained(network.eval(), tuple(details["classes"]), encoder)
 
@@ -62,6 +67,10 @@ def blank(config: Config) -> Config:
     frozen = config.backbone.frozen[-1] if config.backbone.frozen else "none"
     backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=frozen)
     return msgspec.structs.replace(config, backbone=backbone)
+
+
+def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in weights.items()}
 
 
 def _find(folder: Path, client: str | None) -> Path:
