@@ -50,7 +50,7 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     """
     if export and not config.backbone.networks:
         raise ConfigError(f"backbone={config.backbone.name} reads no image: nothing to export.")
-    home = (output or Path(config.output_dir) / "prepared").expanduser().resolve()
+    home = (output or Path(config.output_dir) / "prepared").resolve()
     _protect_source(home, config, replaces=output is not None)
     dataset = load(config)
     manifest = dataset.manifest

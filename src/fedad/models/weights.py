@@ -62,7 +62,7 @@ def _locate(name: str, weights: str) -> Path | None:
     if weights == "none":
         return None
     if weights != "imagenet":
-        path = Path(weights).expanduser()
+        path = Path(weights)
         if not path.is_file():
             raise ConfigError(f"backbone.weights is imagenet, none or a file: {path} is no file")
         return path
