@@ -125,14 +125,6 @@ def test_a_site_lost_in_the_test_is_recorded(consortium):
     assert any("lost in the test" in note for note in run.result["notes"])
 
 
-def test_scores_without_a_site_are_of_another_test_set(consortium):
-    whole = consortium.run(*TABLE_ONLY)
-    spoil(consortium, "Trained", vanish)
-    part = consortium.run(*TABLE_ONLY, "rounds=1", quorum=1)
-    assert part.result["data"]["test_id"] != whole.result["data"]["test_id"]
-    assert part.result["data"]["id"] == whole.result["data"]["id"]
-
-
 def test_a_site_that_cannot_keep_its_results_says_so_before_training(consortium, tmp_path, capsys):
     (tmp_path / "south").write_text("a file where the site's output_dir should be")
     with pytest.raises(RunError, match="cannot take part:\n  south: its data or settings"):

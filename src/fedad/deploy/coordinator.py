@@ -65,7 +65,7 @@ class Coordinator:
         say(pipeline.announcement(config, facts, len(self.censuses)))
         say("\n".join([exposure(config), *facts["notes"]]))
         with record(self.folder, config, None, facts) as recorder:
-            self._carry_out(recorder, facts, started)
+            self._carry_out(recorder, facts["notes"], started)
             shutil.rmtree(self.folder / "checkpoints")
         return Run(self.folder)
 
@@ -125,17 +125,13 @@ class Coordinator:
             "majority": self.classes[self.training.argmax()],
             "data": {
                 "id": digest([census.id for census in censuses]),
-                "test_id": self._test_id(),
+                "test_id": digest([census.test_id for census in censuses]),
                 "features": digest(features) if any(features) else None,
                 "people": sum(census.people for census in censuses),
                 "scans": sum(census.scans for census in censuses),
             },
             "notes": [*self._withholdings(), *provenance.notes(config, facts, earlier)],
         }
-
-    def _test_id(self) -> str:
-        """Without a lost site it is another test set, which a report must not pair with this."""
-        return digest([c.test_id for s, c in self.censuses.items() if s not in self.roster.lost])
 
     def _withholdings(self) -> Iterator[str]:
         for site, census in self.censuses.items():
@@ -144,7 +140,7 @@ class Coordinator:
             if census.masked:
                 yield f"Site {site} reports rare values as missing in: {', '.join(census.masked)}."
 
-    def _carry_out(self, recorder: Recorder, facts: dict[str, Any], started: float) -> None:
+    def _carry_out(self, recorder: Recorder, notes: list[str], started: float) -> None:
         config, method = self.config, aggregators.choose(self.config)
         encoder = None
         if config.backbone.reads_table:
@@ -173,8 +169,7 @@ class Coordinator:
             provenance.outcome_facts(history, best.round)
             | {
                 "absent": absent,
-                "data": facts["data"] | {"test_id": self._test_id()},
-                "notes": [*facts["notes"], *self._absences(absent)],
+                "notes": [*notes, *self._absences(absent)],
                 "seconds": provenance.seconds(started, history),
             },
         )

@@ -26,6 +26,7 @@ from fedad.errors import FedadError, RunError
 _LONGEST_CALL = 30 * 86_400.0
 _TRIES = 5
 _SECONDS_BETWEEN_CHECKS = 5.0
+_SECONDS_TO_STOP = 10.0  # FLARE gives the sites 2 before it tells the server
 
 
 class SiteApp:
@@ -35,7 +36,7 @@ class SiteApp:
 
     @collab.init
     def start(self) -> None:
-        self._server = collab.server
+        self._server, self._abort = collab.server, collab.context.abort_signal
         self._site = Site(_plain(collab.site_name), Local.inherited(), self._exchange)
 
     @collab.publish
@@ -44,9 +45,12 @@ class SiteApp:
             raise PermissionError("a site answers only the server")
         self._working = True
         try:
-            return self._site.answer(frame)
+            answer = self._site.answer(frame)
         finally:
             self._working = False
+        if self._abort.triggered:  # then a failure is not the site's own
+            raise RunAborted("the job is being stopped")
+        return answer
 
     @collab.publish
     def working(self) -> bool:
@@ -125,7 +129,7 @@ class ServerApp:
                     self._silent.discard(site.name)
             answer = call.result()
         except (CollabCallError, RunAborted) as error:
-            if not self._abort.triggered:
+            if not self._stopping():
                 raise Fault(f"it cannot be reached ({error})") from None
             names = ", ".join(sorted(map(_plain, self._silent)))
             silent = f", while {names} did not answer" if names else ""
@@ -135,6 +139,13 @@ class ServerApp:
             ) from None
         self._silent.discard(site.name)
         return answer
+
+    def _stopping(self) -> bool:
+        """FLARE stops a job's sites first. Under a quorum, the round would go on without some."""
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        while not self._abort.triggered and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self._abort.triggered
 
 
 def _plain(name: str) -> str:
