@@ -15,7 +15,7 @@ from fedad.audit.rehearsal import Rehearsal, Step
 from fedad.audit.speeds import Speeds
 from fedad.config import STAGES, load
 from fedad.data import dataset as datasets
-from fedad.errors import ConfigError
+from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.training.aggregators import FedAvg
@@ -158,6 +158,11 @@ def test_the_command_needs_no_weights_or_pixels_and_writes_its_findings(tiny, tm
     assert not (tmp_path / "cache").exists()
     printed = capsys.readouterr().out
     assert "10 Mbit/s" in printed and "Synthetic" in printed and "stem are frozen" in printed
+
+
+def test_flat_pictures_get_no_costs_of_volumes(tiny, write_scans, tmp_path):
+    with pytest.raises(DataError, match="volume"):
+        fedad.cuts(*tiny, *write_scans(tmp_path, 16), "view=volume")
 
 
 @pytest.mark.parametrize(

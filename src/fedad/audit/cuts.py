@@ -15,6 +15,7 @@ from fedad.audit.findings import Findings, aligned, publish
 from fedad.audit.speeds import Speeds
 from fedad.config import STAGES, Config
 from fedad.data import dataset as datasets
+from fedad.data import decode
 from fedad.data.pixels import row_shape
 from fedad.errors import ConfigError
 from fedad.results.report.figure import COLOURS, GUIDE
@@ -33,8 +34,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
         raise ConfigError(f"setting={config.setting} has no server: use setting=federated")
     aggregators.choose(config)
     precision = Hardware.choose(config).precision
-    unseeing = msgspec.structs.replace(config.backbone, networks=())  # so no picture is prepared
-    dataset = datasets.load(msgspec.structs.replace(config, backbone=unseeing))
+    dataset = _without_pixels(config)
     estimates = costs.estimate(config, dataset, precision, ("none", *STAGES))
     table = pd.DataFrame(cost.row(speeds) for cost in estimates)
     table = table.assign(precision=precision, **asdict(speeds))
@@ -50,6 +50,15 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
     draw = partial(_draw, table, estimates, speeds)
     paragraphs = [heading, _describe(table), _assumptions(config, speeds)]
     return publish(folder, "cuts", table, draw, paragraphs, dataset.manifest.synthetic)
+
+
+def _without_pixels(config: Config) -> datasets.Dataset:
+    """Costs need only the pictures' shape. One is prepared, to see that the settings suit it."""
+    backbone = msgspec.structs.replace(config.backbone, networks=())
+    dataset = datasets.load(msgspec.structs.replace(config, backbone=backbone))
+    if config.data.name != "demo":
+        decode.load_pixels([next(filter(None, dataset.manifest.paths), None)], config)
+    return dataset
 
 
 def _describe(table: pd.DataFrame) -> str:
