@@ -49,6 +49,7 @@ from fedad.errors import ConfigError
         ("hydra/launcher=joblib", "add -m"),
         ("--clients 7", "as in clients=7"),
         ("--batch-size=4", "as in batch_size=4"),
+        ("--bandwith 5", "--bandwith is not an option"),
         ("clients = 7", "as in clients=7"),
         ("data.root=my scans", "quote"),
         ("~clip", "clip=null"),

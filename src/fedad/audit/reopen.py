@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -17,10 +16,10 @@ _LOCAL = ("data.root", "data.table", "cache_dir", "device")
 
 
 def run(
-    folder: Run | str | os.PathLike[str], overrides: Sequence[str], keywords: Mapping[str, object]
+    folder: str | os.PathLike[str], overrides: Sequence[str], keywords: Mapping[str, object]
 ) -> tuple[Run, Config]:
     """A run with its own settings, except for those that say where things are on this machine."""
-    found = Run(folder.path if isinstance(folder, Run) else Path(folder).expanduser())
+    found = Run(folder)
     _require_result(found)
     return found, _settings(found, from_python(overrides, keywords))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from fedad.config import STAGES
 from fedad.console import say
 from fedad.errors import ConfigError
+from fedad.files import user_path
 
 _ABOUT = """\
 Train on separate machines, each reading only its own data, over NVIDIA FLARE with mutual TLS.
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         one.set_defaults(action=action)
         if name != "trial":
-            one.add_argument("folder", type=lambda t: Path(t).expanduser(), metavar=usage[:3])
+            one.add_argument("folder", type=user_path, metavar=usage[:3])
 
     add = parsers["provision"].add_argument
     add("--server", required=True, metavar="HOST", help="the name that sites reach the server by")

@@ -117,12 +117,13 @@ def _stray(word: str, following: Sequence[str]) -> str:
         return f"{word}: a setting cannot be removed. To turn one off, write {word[1:]}=null"
     key, _, value = word.lstrip("-").partition("=")
     key = key.replace("-", "_")
-    if word.startswith("-") or key in keys.KEYS or key in ("backbone", "data", "experiment"):
+    if key in keys.KEYS or key in ("backbone", "data", "experiment", "partition", "agg"):
         after = next((text.lstrip("=") for text in following if text != "="), "")
         value = value or (after if after and "=" not in after else "VALUE")
-        known = key in keys.KEYS or key in ("backbone", "data", "experiment", "partition")
-        example = f"{key}={value}" if known else "clients=7"
+        example = f"{key}={value}"
         return f"{word}: settings are written key=value, without dashes or spaces, as in {example}"
+    if word.startswith("-"):
+        return f"{word} is not an option: --help lists them. Settings are written as in clients=7"
     return (
         f"{word!r} is not a key=value setting. If it is part of a value with spaces, quote "
         "the whole: 'data.root=my scans'"
