@@ -8,7 +8,7 @@ from fedad.audit.leakage import shuffle_labels, split_by_image
 from fedad.config import load
 from fedad.data import dataset as datasets
 
-TABLE_ONLY = ["backbone=mlp", "device=cpu", "lr=0.02", "table_lr=0.02", "clients=2"]
+TABLE_ONLY = ["backbone=mlp", "device=cpu", "lr=0.02", "clients=2"]
 
 
 @pytest.fixture(scope="module")

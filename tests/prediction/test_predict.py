@@ -119,7 +119,7 @@ def test_missing_inputs_are_predicted_and_named(both, study, tmp_path):
     assert table["p_AD"].round(6).nunique() == 3
     assert [bool(name) for name in table["gradcam"]] == [True, False, True, True]
     alone = fedad.predict(both, write(path, "image,age,sex\n,70,F"))
-    assert alone["p_AD"][0] == pytest.approx(table["p_AD"][1], abs=1e-5)
+    assert alone["p_AD"][0] == pytest.approx(table["p_AD"][1], abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -134,8 +134,7 @@ def test_pairs_use_only_shared_test_sets(write):
 def test_choices_are_made_on_validation_data(write):
     for clients in (3, 7):
         write(clients=clients, skill=5, validation=0.5, people=300)
-        merit = 0.6 + clients / 100
-        write(clients=clients, skill=0, validation=merit, agg=PROX, people=300, luck="same")
+        write(clients=clients, skill=0, validation=0.6 + clients / 100, agg=PROX, people=300)
     study = only_study(write)
     assert [(c.scenario, study.label(c.group), c.beaten) for c in choices(study)] == [
         ("Few clients (up to 3)", "FedProx, 3 clients", 0),

@@ -16,9 +16,7 @@ def test_joblib_workers_give_the_runs_of_a_plain_sweep(tmp_path, monkeypatch):
     plain = fedad.sweep(*TINY, seed=[0, 1])
     for one, other in zip(launched, plain, strict=True):
         assert one.path.name == other.path.name
-        # A worker has fewer threads, which may change the rounding.
-        expected = pytest.approx(other.predictions["p_AD"].tolist(), abs=1e-4)
-        assert one.predictions["p_AD"].tolist() == expected
+        assert one.predictions["p_AD"].tolist() == pytest.approx(other.predictions["p_AD"].tolist())
         assert (one.path / "train.log").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["my runs, é", "runs"]
 

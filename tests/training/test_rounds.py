@@ -150,14 +150,7 @@ def test_patience_counts_rounds_since_the_best(make_loop):
 
 def test_a_diverged_loss_fails_clearly(train):
     with pytest.raises(RunError, match=r"diverged.*round \d"):
-        train(
-            "backbone=mlp",
-            "optimizer=sgd",
-            "table_lr=1e9",
-            "clip=null",
-            "local_epochs=9",
-            "rounds=5",
-        )
+        train("backbone=mlp", "optimizer=sgd", "lr=1e9", "clip=null", "local_epochs=9", "rounds=5")
 
 
 @pytest.mark.parametrize("u_shaped", [False, True])
