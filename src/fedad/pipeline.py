@@ -61,7 +61,7 @@ def check_model(config: Config) -> None:
         from fedad.models.trunks import check_name  # only here, as timm is slow to import
 
         check_name(name)
-    weights.identify(config.backbone)
+    weights.locate(config.backbone)
 
 
 @dataclass

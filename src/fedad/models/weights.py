@@ -20,11 +20,16 @@ _ALTERNATIVES = (
 )
 
 
+def locate(backbone: Backbone) -> list[Path | None]:
+    """Each network's file, or None for a random start. Weights that cannot be had are refused."""
+    return [_locate(name, backbone.weights) for name in backbone.networks]
+
+
 def identify(backbone: Backbone) -> str | None:
     """Name the weights wherever they lie, once it is certain that they can be had."""
     if not backbone.networks:
         return None
-    files = [_locate(name, backbone.weights) for name in backbone.networks]
+    files = locate(backbone)
     if backbone.weights == "imagenet":
         return " + ".join(_hub_name(name) for name in backbone.networks)
     if files[0] is None:

@@ -70,7 +70,7 @@ def _data(study: Study, every: _Configurations) -> list[str]:
 
 
 def _shares(study: Study) -> str:
-    """As they came out: many small sites hold out far more people than the split aims at."""
+    """As they came out, which in a small cohort can be far from what the split aims at."""
     cohorts = [t.run.cohort for t in study.trials if t.fold is None and t.run.cohort is not None]
     if not cohorts:
         return ""
