@@ -73,6 +73,16 @@ def test_a_finding_covers_only_the_values_that_were_compared(write):
     assert "the partition (among IID and Dirichlet) or the number of clients are within" in findings
 
 
+def test_a_factor_that_varied_for_one_backbone_only_is_drawn(write):
+    write(backbone__name="resnet50", clients=7)
+    for name, clients in product(("resnet50", "densenet169"), (3, 7)):
+        write(backbone__name=name, clients=clients, partition={"name": "dirichlet"})
+    study = only_study(write)
+    found = effects(study)
+    assert {level.backbone for level in found["partition.name"]} == {"resnet50"}
+    assert plots.effects(study, found).name == "effects"
+
+
 def test_weights_count_by_content_not_by_path(write):
     for seed, (path, content) in enumerate([("a", "1111"), ("b", "1111"), ("a", "2222")]):
         write(seed=seed, backbone__weights=path, facts={"weights": f"sha256:{content}"})

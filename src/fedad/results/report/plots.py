@@ -190,7 +190,9 @@ def _lines(group: Group, column: str) -> list[np.ndarray]:
 
 
 def _ends(estimates: Sequence[Estimate]) -> np.ndarray:
-    return np.array([(e.value, *(e.interval or (e.value, e.value))) for e in estimates]).T
+    """Values, lows and highs. A backbone has none for a factor that it never varied."""
+    ends = [(e.value, *(e.interval or (e.value, e.value))) for e in estimates]
+    return np.reshape(ends, (-1, 3)).T
 
 
 def _unit_square(axes: Axes, xlabel: str, ylabel: str) -> None:
