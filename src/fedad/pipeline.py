@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedad import provenance
 from fedad.config import Config
 from fedad.console import say
 from fedad.data import dataset as datasets
@@ -18,7 +19,7 @@ from fedad.models import weights
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
-from fedad.training import aggregators, checkpoints, provenance, stored
+from fedad.training import aggregators, checkpoints, stored
 from fedad.training.hardware import Hardware
 from fedad.training.rounds import Loop
 from fedad.training.simulation import Share, Simulation
@@ -94,7 +95,7 @@ class _Experiment:
                 "people": rows["subject"].nunique(),
                 "scans": len(rows),
             },
-            "notes": [*dataset.notes, *provenance.notes(self.config, facts, earlier)],
+            "notes": [*map(str, dataset.notes), *provenance.notes(self.config, facts, earlier)],
             **({"audit": self.audit} if self.audit else {}),
         }
 

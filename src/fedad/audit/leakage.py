@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fedad import pipeline
+from fedad import pipeline, provenance
 from fedad.audit.findings import Findings, aligned, columns, publish, shown
 from fedad.config import Config
 from fedad.console import say
@@ -22,7 +22,6 @@ from fedad.results import metrics
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.run import Run, arrays
 from fedad.seeds import generator
-from fedad.training import provenance
 
 _METRICS = ("balanced_accuracy", "auc", "accuracy")
 _SCAN = "#"  # between a person's ID and the number of their scan

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-_EXAMPLES = 5
+from fedad.notes import Note, some
+
+__all__ = ["People", "gather", "some"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class People:
     site: np.ndarray
     label: np.ndarray
     sites: tuple[str, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     def __len__(self) -> int:
         return len(self.label)
@@ -60,15 +62,8 @@ def gather(rows: pd.DataFrame, fingerprints: Sequence[str]) -> People:
         site=_commonest(person, site),
         label=_commonest(person, label),
         sites=sites,
-        notes=tuple(f"{finding}: {some(names)}." for finding, names in findings.items() if names),
+        notes=tuple(Note(finding, names) for finding, names in findings.items() if names),
     )
-
-
-def some(names: Iterable[str]) -> str:
-    """The first few names, and how many more there are."""
-    ordered = sorted(set(names))
-    rest = len(ordered) - _EXAMPLES
-    return ", ".join(ordered[:_EXAMPLES]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _codes(column: pd.Series) -> tuple[tuple[str, ...], np.ndarray]:

@@ -12,7 +12,7 @@ import torch
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from fedad import __version__, pipeline
+from fedad import __version__, pipeline, provenance
 from fedad.config import Config
 from fedad.console import say
 from fedad.data.features import TableEncoder
@@ -29,7 +29,7 @@ from fedad.models.split import SplitModel
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.seeds import digest
-from fedad.training import aggregators, checkpoints, provenance, stored
+from fedad.training import aggregators, checkpoints, stored
 from fedad.training.hardware import Hardware
 from fedad.training.inputs import standardize
 from fedad.training.rounds import Loop

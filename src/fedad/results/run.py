@@ -13,6 +13,7 @@ import pandas as pd
 
 from fedad.errors import DataError
 from fedad.files import user_path
+from fedad.notes import Note
 
 FORMAT = 1
 # A job that died before its first write has no result.json, and is known by its name.
@@ -59,6 +60,11 @@ class Run:
     @cached_property
     def config(self) -> dict[str, Any]:
         return self._mapping("config.yaml", msgspec.yaml.decode)
+
+    @property
+    def notes(self) -> list[Note]:
+        """The run's notes. Anything that leaves the user's machine shows `note.public`."""
+        return [Note(note.partition(": ")[0]) for note in self.result.get("notes", ())]
 
     @property
     def status(self) -> str:
