@@ -7,6 +7,7 @@ defaults:
   - backbone: resnet50
   - data: demo
   - agg: fedavg
+  - loss: null # the task's own
   - experiment: null
 
 view: axial
@@ -34,15 +35,20 @@ rounds: 80
 local_epochs: 1
 batch_size: 32
 optimizer: adam
+momentum: 0.0 # of sgd
 lr: ${if_equal:${optimizer},sgd,0.01,1e-4}
 table_lr: ${if_equal:${optimizer},sgd,0.05,null} # the table branch's own rate; null means lr
 schedule: constant
 weight_decay: 1e-4
 clip: 1.0 # each side of the cut clips its own gradient norm; null turns it off
-patience: 10 # rounds without a better validation loss; null turns early stopping off
+select: loss # the validation measure that picks the best round and the best configuration
+patience: 10 # rounds without a better value of it; null turns early stopping off
 
 seed: 0
-fold: null
+fold: null # the test fold of a cross-validation, from 0
+folds: 5
+roles_from: null # an earlier run's folder: people keep the roles that they had there
+test_site: null # a site that is the whole test set, and trains nothing
 
 device: auto
 precision: auto

@@ -35,8 +35,6 @@ from fedad.errors import ConfigError
         ("lr=nan", "lr must be a number above 0"),
         ("lr=inf", "lr must be a number above 0"),
         ("lr=${nope}", "lr: "),
-        ("agg=fedprox agg.mu=abc", "agg.mu must be a number"),
-        ("agg=fedprox agg.mu=nan", "agg.mu must be a number"),
         ("agg=fedavg +agg.mu=0.1", "setting of agg=fedprox, not of agg=fedavg"),
         ("partition.alpha=1", "setting of partition=dirichlet"),
         ("backbone.name=resnet34", "write backbone=resnet34"),

@@ -20,10 +20,7 @@ from yaml import YAMLError
 from fedad.config import keys
 from fedad.config.suggest import did_you_mean, nearest
 from fedad.errors import ConfigError
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds conf/ inside the package; a checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+from fedad.plugins import CONF
 
 # Asking timm would take seconds. Its depths tell resnet34 from a slip such as resnet5.
 _TIMM_NAME = re.compile(
@@ -91,11 +88,14 @@ class Composer:
         given = dict(override.split("=", 1) for override in overrides)
         given = {self._without_plus(key): value for key, value in given.items()}
         implied = {}
+        custom = tuple(f"{group}." for group in keys.PLUGINS if f"{group}._target_" in given)
         if given.get("hydra/launcher") in self.options("launch"):
             implied["launch"] = given["hydra/launcher"]
         for key, value in given.items():
             group, _, field = key.partition(".")
             options, choice = self.options(key), value.strip("'\"").removesuffix(".yaml")
+            if key.startswith(custom):
+                continue
             if field == "name" and self.options(group) and f"{group}.networks" not in given:
                 raise ConfigError(f"{key} only labels a choice. To choose, write {group}={choice}")
             if not options or choice in options:
@@ -103,11 +103,14 @@ class Composer:
             if key == "backbone" and _TIMM_NAME.fullmatch(choice):
                 given[key] = "resnet50"
                 implied |= {"backbone.name": choice, "backbone.networks": f"[{choice}]"}
-            elif (key, choice) == ("experiment", "null"):
+            elif key in ("experiment", "loss") and choice == "null":
                 given[key] = "[]"
             else:
                 raise ConfigError(_unknown_option(key, choice, options))
-        return [f"{key}={value}" for key, value in (implied | given).items()]
+        return [
+            f"++{key}={value}" if key.startswith(custom) else f"{key}={value}"
+            for key, value in (implied | given).items()
+        ]
 
     def _without_plus(self, key: str) -> str:
         """Every setting is in `conf/`, so a plus could only let a misspelt key through."""

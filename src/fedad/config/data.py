@@ -1,12 +1,13 @@
 """Where the data is and how to read it."""
 
-from typing import Literal
+from typing import Any, Literal
 
+from msgspec import field
 from msgspec.structs import force_setattr
 
 from fedad.config.section import Count, Section
 
-Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr"]
+Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr", "custom"]
 
 
 class Columns(Section, frozen=True):
@@ -45,6 +46,10 @@ class Data(Section, frozen=True):
     min_age: Count | None = None
     pattern: str | None = None
     one_file_per_person: bool | None = None
+
+    # The user's own source: the import path of its factory, and that factory's arguments.
+    target: str | None = field(default=None, name="_target_")
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # The command line turns labels such as 0 and 0.5 into numbers.

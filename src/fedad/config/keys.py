@@ -7,7 +7,9 @@ from msgspec import inspect as types
 
 from fedad.config.schema import Config
 
-PATHS = ("data.root", "data.table", "backbone.weights", "output_dir", "cache_dir")
+PATHS = ("data.root", "data.table", "backbone.weights", "roles_from", "output_dir", "cache_dir")
+# The groups that take a `_target_`, and with it settings that the schema does not know.
+PLUGINS = ("backbone", "data", "agg", "loss")
 
 # The schema's upper bound on otherwise unbounded numbers, there to keep infinity out.
 _HUGE = 1e9
@@ -21,7 +23,7 @@ def _options(kind: types.Type) -> tuple[types.Type, ...]:
 def _leaves(kind: types.Type, key: str = "") -> Iterator[tuple[str, tuple[types.Type, ...]]]:
     if isinstance(section := _options(kind)[0], types.StructType):
         for field in section.fields:
-            yield from _leaves(field.type, f"{key}.{field.name}".lstrip("."))
+            yield from _leaves(field.type, f"{key}.{field.encode_name}".lstrip("."))
     else:
         yield key, _options(kind)
 

@@ -1,47 +1,17 @@
 """Every setting, with its type and range, and the rules between settings."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Meta
 
+from fedad.config.backbone import STAGES, Backbone, Stage
 from fedad.config.data import Data
 from fedad.config.preprocess import Preprocess
 from fedad.config.section import Count, NonNegative, Positive, Section, Share
 from fedad.errors import ConfigError
 
-Stage = Literal["stem", "stage1", "stage2", "stage3", "stage4"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
-
-
-class TableBranch(Section, frozen=True):
-    pieces: Annotated[int, Meta(ge=1, le=100)]
-    hidden: tuple[Count, ...]
-    batch_norm: bool
-    dropout: Share
-    clip: Positive | None
-
-
-class Backbone(Section, frozen=True):
-    name: str
-    networks: tuple[str, ...]
-    weights: str
-    freeze: Literal["auto", "none"] | Stage
-    pool: Annotated[tuple[Stage, ...], Meta(min_length=1)]
-    both_polarities: bool
-    standardize: bool
-    dropout: Share
-    reads_table: bool
-    table: TableBranch
-    fusion: Literal["concat", "sum"]
-    embedding: Count
-
-    @property
-    def frozen(self) -> tuple[Stage, ...]:
-        """The stages that never change. Random weights are frozen only on request."""
-        last = self.freeze
-        if last == "auto":
-            last = "none" if self.weights == "none" else "stem"
-        return () if last == "none" else STAGES[: STAGES.index(last) + 1]
+Part = TypeVar("Part")
 
 
 class Partition(Section, frozen=True):
@@ -77,33 +47,49 @@ class Config(Section, frozen=True):
     partition: Partition
     clients: Count
     fraction: Annotated[float, Meta(gt=0, le=1)]
-    agg: dict[str, str | NonNegative]
+    agg: dict[str, Any]
     weighting: Literal["size", "uniform"]
 
     rounds: Count
     local_epochs: Count
     batch_size: Annotated[int, Meta(ge=2)]
-    optimizer: Literal["adam", "sgd"]
+    optimizer: Literal["adam", "adamw", "sgd"]
     lr: Positive
     table_lr: Positive | None
-    schedule: Literal["constant", "onecycle"]
+    schedule: Literal["constant", "cosine", "onecycle"]
     weight_decay: NonNegative
     clip: Positive | None
     patience: Count | None
 
     seed: Annotated[int, Meta(ge=0)]
-    fold: Annotated[int, Meta(ge=0, le=4)] | None
+    fold: Annotated[int, Meta(ge=0)] | None
 
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     output_dir: str
     cache_dir: str | None
 
+    roles_from: str | None = None
+    test_site: str | None = None
+    folds: Annotated[int, Meta(ge=2, le=1000)] = 5
+    momentum: Share = 0.0
+    select: Literal["loss", "accuracy", "balanced_accuracy", "auc", "f1"] = "loss"
+    loss: dict[str, Any] | None = None
+
+    def part(self, kind: type[Part]) -> Part:
+        """The settings that one part needs, as a struct whose fields are named like this one's."""
+        return msgspec.convert(self, kind, from_attributes=True)
+
     def check(self) -> None:
         """Refuse settings that are valid alone and make no sense together."""
         self.preprocess.check(self.view)
         backbone, unsplit = self.backbone, self.split == "none"
         conflicts = {
+            f"fold={self.fold} is not valid: with folds={self.folds}, fold must be from 0 to "
+            f"{self.folds - 1} or null.": self.fold is not None and self.fold >= self.folds,
+            f"momentum is a setting of optimizer=sgd, not of optimizer={self.optimizer}": (
+                self.momentum > 0 and self.optimizer != "sgd"
+            ),
             "data=demo is synthetic and reads no files: name your source too, as in "
             "'data=table data.table=FILE' or 'data=adni data.root=DIR'": (
                 self.data.name == "demo" and bool(self.data.root or self.data.table)

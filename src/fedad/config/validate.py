@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedad.config import keys
-from fedad.config.compose import CONF
 from fedad.config.schema import Config
-from fedad.config.section import NonNegative
 from fedad.config.suggest import did_you_mean
-from fedad.errors import ConfigError
+from fedad.errors import ConfigError, DataError
+from fedad.plugins import CONF
 
-_SECTIONS = {key.rpartition(".")[0] for key in keys.KEYS} | {"agg"}
+_SECTIONS = {key.rpartition(".")[0] for key in keys.KEYS} | {"agg", "loss"}
 
 
 def parse(composed: DictConfig) -> Config:
     settings = _resolve(composed)
+    _collect_args(settings)
     flat = dict(keys.flatten(settings))
     for key, value in flat.items():
         _check_known(key, value)
@@ -36,6 +37,28 @@ def parse(composed: DictConfig) -> Config:
         raise ConfigError(str(error).replace("$.", "")) from None
     config.check()
     return config
+
+
+def from_stored(settings: Mapping[str, Any], origin: object = "config.yaml") -> Config:
+    """The `Config` of a stored run or of a job, of any format. `origin` names it in a message.
+
+    The values are taken literally: nothing is interpolated or imported. Call
+    `plugins.require_allowed` before building anything from settings that came from elsewhere.
+    """
+    try:
+        return msgspec.convert(settings, Config)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{origin} does not suit this version of fedad: {error}") from None
+
+
+def _collect_args(settings: dict[str, Any]) -> None:
+    """Beside a `_target_`, the keys that the schema does not know are that target's arguments."""
+    for group in ("backbone", "data"):
+        section = settings.get(group)
+        if isinstance(section, dict) and section.get("_target_"):
+            known = {key.split(".")[1] for key in keys.KEYS if key.startswith(f"{group}.")}
+            extra = {name: section.pop(name) for name in list(section) if name not in known}
+            section["args"] = extra | section.get("args", {})
 
 
 def check_output_dir(config: Config) -> None:
@@ -64,12 +87,8 @@ def _check_known(key: str, value: object) -> None:
         raise ConfigError("A preset's first line must be: # @package _global_")
     if key in _SECTIONS and value is not None:
         raise ConfigError(_group_as_value(key, value))
-    if key.startswith("agg."):
-        try:
-            msgspec.convert(value, str if key == "agg.name" else NonNegative)
-        except msgspec.ValidationError:
-            raise ConfigError(_invalid(key, value, "a number of at least 0")) from None
-    elif key not in keys.KEYS and key not in _SECTIONS:
+    free = key.startswith(("agg.", "loss.", "backbone.args.", "data.args."))
+    if not free and key not in keys.KEYS and key not in _SECTIONS:
         raise ConfigError(f"{key} is not a setting.{did_you_mean(key, keys.KEYS)}")
 
 

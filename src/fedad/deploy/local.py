@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fedad.config import STAGES, Config, load
+from fedad.config.backbone import Stage
 from fedad.config.data import Data
-from fedad.config.schema import Stage
 from fedad.data.tables import column_key
 from fedad.deploy.job import typed_keys
 from fedad.errors import ConfigError

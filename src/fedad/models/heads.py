@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedad.config.schema import Backbone, TableBranch
+from fedad.config.backbone import Backbone, TableBranch
 from fedad.models.tensors import Tensors
 
 _REACH = 3.0  # standard deviations, either way, over which the pieces are spread

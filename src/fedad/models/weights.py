@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
 
-from fedad.config.schema import Backbone
+from fedad.config.backbone import Backbone
 from fedad.errors import ConfigError
 from fedad.models import tensors
 
