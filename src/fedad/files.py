@@ -15,6 +15,7 @@ from fedad.errors import ConfigError, RunError
 # A file's text or bytes, or a function that writes them to the path it is given.
 Content = str | bytes | Callable[[Path], object]
 _Hashes = dict[str, list[str]]  # the SHA-256 values that each file may have, by its name
+_Move = tuple[Path | None, Path, str]  # a scratch file (None to delete), a folder, a name in it
 
 
 def user_path(typed: str | os.PathLike[str]) -> Path:
@@ -85,8 +86,8 @@ def write_outputs(*sets: Outputs, threads: int = 1) -> None:
         raise RunError(f"Cannot write to {folders}: {error.strerror or error}.") from None
 
 
-def _stage(outputs: Outputs, stack: ExitStack, threads: int) -> list[tuple[Path | None, Path]]:
-    """Write the new files under scratch names. Returns (scratch, target); None deletes a target."""
+def _stage(outputs: Outputs, stack: ExitStack, threads: int) -> list[_Move]:
+    """Write the new files under scratch names, and return the moves that put them in place."""
     folder, record = outputs.folder, outputs.folder / f".fedad-{outputs.command}.json"
     key, earlier = _read_record(record, outputs)
     unchanged = key is not None and key == outputs.key
@@ -120,10 +121,10 @@ def _stage(outputs: Outputs, stack: ExitStack, threads: int) -> list[tuple[Path 
     _write(first, json.dumps({"key": None, "files": either}))
     _write(last, json.dumps({"key": outputs.key, "files": final}))
     return [
-        (first, record),
-        *((None, folder / name) for name in stale if is_ours(name)),
-        *((staged[name], folder / name) for name in names),
-        (last, record),
+        (first, folder, record.name),
+        *((None, folder, name) for name in stale if is_ours(name)),
+        *((staged[name], folder, name) for name in names),
+        (last, folder, record.name),
     ]
 
 
@@ -137,17 +138,20 @@ def _read_record(record: Path, outputs: Outputs) -> tuple[str | None, _Hashes]:
         if name not in hashes and (outputs.folder / name).is_file():
             hashes[name] = [file_hash(outputs.folder / name)]
     # A record may come with somebody else's folder, and must not reach outside it.
-    inside = [name for name in hashes if not (PurePath(name).anchor or ".." in PurePath(name).parts)]
+    inside = [
+        name for name in hashes if not (PurePath(name).anchor or ".." in PurePath(name).parts)
+    ]
     return key, {name: hashes[name] for name in inside}
 
 
-def _move_all(moves: list[tuple[Path | None, Path]]) -> None:
+def _move_all(moves: list[_Move]) -> None:
     """Put each scratch file in its target's place, and undo every move if one fails."""
     with ExitStack() as backups, ExitStack() as undo:
-        for scratch, target in moves:
+        for scratch, folder, name in moves:
+            target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists():
-                backup = backups.enter_context(_scratch(target.parent, target.name))
+                backup = backups.enter_context(_scratch(folder, name))
                 try:
                     backup.hardlink_to(target)  # so that the target never goes missing
                 except OSError:  # a file system without links
@@ -160,7 +164,10 @@ def _move_all(moves: list[tuple[Path | None, Path]]) -> None:
             else:
                 target.unlink(missing_ok=True)
         undo.pop_all()
-    for folder in {target.parent for scratch, target in moves if scratch is None}:
+    for folder in sorted(
+        {up / sub for new, up, name in moves if not new for sub in PurePath(name).parents[:-1]},
+        reverse=True,
+    ):
         with suppress(OSError):  # only an empty folder goes
             folder.rmdir()
 
