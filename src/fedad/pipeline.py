@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -15,11 +16,11 @@ from fedad.console import say
 from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
 from fedad.errors import DataError
-from fedad.models import weights
+from fedad.models import model_io, weights
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
-from fedad.training import aggregators, checkpoints, stored
+from fedad.training import aggregators, checkpoints
 from fedad.training.hardware import Hardware
 from fedad.training.rounds import Loop
 from fedad.training.simulation import Share, Simulation
@@ -131,9 +132,12 @@ class _Experiment:
         done += [row | tag for row in history]
 
         personal = loop.personal(best.kept) if config.setting == "federated" else {}
-        whole = simulation.model.network.state_dict() | best.weights
-        models = dict([(owner, whole), *personal.items()])
-        stored.save(self.folder, models, clients, self.dataset.manifest.classes, simulation.encoder)
+        models = dict([(owner, best.weights), *personal.items()])
+        details = {
+            "classes": self.dataset.manifest.classes,
+            "table": msgspec.to_builtins(simulation.encoder),
+        }
+        model_io.save(self.folder, simulation.model.network, models, clients, details)
         probabilities = simulation.predict(best.weights, personal, self.test_rows)
         rows = np.concatenate(list(self.test_rows.values()))
         table = prediction_table(self.dataset, rows, probabilities)

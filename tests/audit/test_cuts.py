@@ -17,6 +17,7 @@ from fedad.config import STAGES, load
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
 from fedad.training.aggregators import FedAvg
 from fedad.training.batches import Arrays, Store
@@ -76,7 +77,7 @@ def store_and_batch(size, side):
 def test_flops_are_those_of_a_real_step_and_the_two_sides_add_up(tiny):
     config = load([*tiny, "backbone.freeze=stem", "augment.enabled=false"])
     store, batch = store_and_batch(2, 32)
-    network = Network(config, 3)
+    network = Network(ModelSettings.of(config), 3)
     with FlopCounterMode(display=False) as counter:
         network(batch).sum().backward()
     with FlopCounterMode(display=False) as stem:
@@ -105,7 +106,11 @@ class Elsewhere:
 def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     config = load([*tiny, "split=stage2"])
     store, batch = store_and_batch(16, 64)
-    model = SplitModel(Network(config, 3).run_on(CPU, torch.float32), config)
+    model = SplitModel(
+        Network(ModelSettings.of(config), 3).run_on(CPU, torch.float32),
+        config.split,
+        config.u_shaped,
+    )
     client = Client(model, FedAvg(), config, Hardware(CPU, "fp32"), store, Elsewhere())
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for _ in range(2):

@@ -15,8 +15,9 @@ from fedad.config import STAGES, load
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.training.hardware import Hardware
-from fedad.training.stored import Trained
+from fedad.training.trained import Trained
 
 FP32 = Hardware(torch.device("cpu"), "fp32")
 
@@ -34,7 +35,7 @@ def run(tiny, write_scans, folder):
 
 def tap(settings):
     config = load(settings)
-    model = Trained(Network(config, 3).eval(), (), None)
+    model = Trained(Network(ModelSettings.of(config), 3).eval(), (), None)
     return Tap(config, datasets.load(config), model, FP32)
 
 

@@ -10,6 +10,7 @@ from fedad.config import STAGES, load
 from fedad.errors import ConfigError, DataError
 from fedad.models import tensors, weights
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.models.trunks import Trunk
 from fedad.models.volumetric import _MaxPool3d
 
@@ -37,7 +38,7 @@ def test_stage2_ends_where_the_paper_cuts():
 
 
 def test_imagenet_weights_are_torchvisions_and_the_stem_is_frozen():
-    network = Network(load(["backbone=resnet18"]), classes=3)
+    network = Network(ModelSettings.of(load(["backbone=resnet18"])), outputs=3)
     trunk = network.trunks["resnet18"].network
     colour = timm.create_model("resnet18.tv_in1k", pretrained=True)
     assert torch.equal(trunk.layer4[1].conv2.weight, colour.layer4[1].conv2.weight)
@@ -54,7 +55,7 @@ def test_weights_that_cannot_be_had_name_the_alternatives(monkeypatch):
     monkeypatch.setattr(weights, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(weights, "hf_hub_download", offline)
     with pytest.raises(ConfigError, match=r"densenet169\.tv_in1k.*weights=FILE.*weights=none"):
-        Network(load(["backbone=densenet169"]), classes=3)
+        Network(ModelSettings.of(load(["backbone=densenet169"])), outputs=3)
 
 
 def test_a_weights_file_is_loaded_whole_or_refused(tmp_path):
@@ -71,10 +72,15 @@ def test_a_weights_file_is_loaded_whole_or_refused(tmp_path):
 
 
 def test_a_fedad_model_serves_as_starting_weights(tmp_path):
-    first = Network(load(["backbone=resnet18", "backbone.weights=none"]), classes=3)
+    first = Network(
+        ModelSettings.of(load(["backbone=resnet18", "backbone.weights=none"])), outputs=3
+    )
     path = tmp_path / "model.safetensors"
     tensors.write(path, first.state_dict(), {})
-    second = Network(load(["backbone=resnet18", f"backbone.weights={path}", "seed=1"]), classes=2)
+    second = Network(
+        ModelSettings.of(load(["backbone=resnet18", f"backbone.weights={path}", "seed=1"])),
+        outputs=2,
+    )
     assert_close(second.images.state_dict(), first.images.state_dict())
 
 
@@ -108,7 +114,10 @@ def test_separable_pooling_is_3d_pooling():
 
 def test_a_missing_image_has_no_say():
     config = load(["backbone=multi_input", "backbone.weights=none"])
-    network, table = Network(config, classes=2, table_width=3).eval(), torch.randn(2, 3)
+    network, table = (
+        Network(ModelSettings.of(config), outputs=2, table_width=3).eval(),
+        torch.randn(2, 3),
+    )
     batch = {"image": torch.rand(2, 1, 32, 32), "table": table, "has_image": torch.tensor([0, 1])}
     with_gap, without = network(batch), network({"table": table})
     assert_close(with_gap[0], without[0])
@@ -117,5 +126,5 @@ def test_a_missing_image_has_no_say():
 
 def test_both_polarities_give_a_negative_the_same_answer():
     config = load(["backbone=resnet18", "backbone.weights=none", "backbone.both_polarities=true"])
-    network, images = Network(config, classes=2).eval(), torch.rand(2, 1, 32, 32)
+    network, images = Network(ModelSettings.of(config), outputs=2).eval(), torch.rand(2, 1, 32, 32)
     assert_close(network({"image": images}), network({"image": 1 - images}))

@@ -13,6 +13,7 @@ from fedad import cli
 from fedad.config import load
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.prediction.cases import Cases, read_cases
 from fedad.prediction.familiar import recognise
 from fedad.prediction.gradcam import evidence
@@ -204,7 +205,7 @@ def test_slices_of_a_volume_are_pooled_as_in_training(train, study, tmp_path):
 @pytest.mark.parametrize(("view", "sides"), [("axial", (96, 64)), ("volume", (33, 16, 16))])
 def test_the_map_is_textbook_grad_cam(view, sides):
     config = load(["backbone=resnet18", "backbone.weights=none", f"view={view}"])
-    network, kept = Network(config, 2).eval(), []
+    network, kept = Network(ModelSettings.of(config), 2).eval(), []
     batch = {"image": torch.rand(1, 1, *sides, generator=torch.Generator().manual_seed(0))}
     network.trunks["resnet18"].stages["stage4"].register_forward_hook(lambda *a: kept.append(a[2]))
     logits = network(batch)

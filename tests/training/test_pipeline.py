@@ -21,7 +21,7 @@ from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors
 from fedad.results.run import Run
-from fedad.training import stored
+from fedad.training import trained as stored
 from fedad.training.rounds import Loop
 from fedad.training.simulation import Simulation
 

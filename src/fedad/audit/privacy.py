@@ -23,7 +23,7 @@ from fedad.results import metrics
 from fedad.results.run import Run
 from fedad.results.wording import count, estimate
 from fedad.seeds import derive_seed, digest
-from fedad.training import stored
+from fedad.training import trained as stored
 from fedad.training.hardware import Hardware
 
 _BASELINE = "mean image"

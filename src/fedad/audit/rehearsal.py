@@ -13,9 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedad.audit.meter import Memory, MeteredLink
 from fedad.config import Config
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.training import aggregators, stored
+from fedad.training import aggregators
 from fedad.training.batches import Store
 from fedad.training.client import Client
 from fedad.training.hardware import Hardware
@@ -51,7 +52,7 @@ class Rehearsal:
 
     def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
-        self.network = Network(stored.blank(config), classes, table_width)
+        self.network = Network(ModelSettings.of(config), classes, table_width, pretrained=False)
         self.network.run_on(self.hardware.device, self.hardware.dtype)
         # The meta device would do, but autocast passes it by.
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -61,7 +62,12 @@ class Rehearsal:
     def step(self, config: Config, store: Store, batch: Tensors) -> Step:
         """`batch` and `store` matter only by their shapes."""
         federation = _OneStep(self, config, store, batch)
-        loop = Loop(config, federation.method, SplitModel(self.network, config), federation)
+        loop = Loop(
+            config,
+            federation.method,
+            SplitModel(self.network, config.split, config.u_shaped),
+            federation,
+        )
         row = loop.advance(loop.start()).history[0]
         return replace(federation.step, bytes_model=row["bytes_model"])
 
@@ -76,7 +82,7 @@ class _OneStep:
         self.sizes = {"client": len(batch["labels"])}
         self.method = method = aggregators.choose(config)
         with self.fake:
-            self.model = model = SplitModel(rehearsal.twin, config)
+            self.model = model = SplitModel(rehearsal.twin, config.split, config.u_shaped)
             self.server = Server(model, method, config, rehearsal.hardware)
             self.link = MeteredLink(self.server, FlopCounterMode(display=False), Memory())
             link = cast(Link, self.link)

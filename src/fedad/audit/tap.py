@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedad.audit.decoder import Pairs, fit
-from fedad.audit.rehearsal import at_cut
 from fedad.config import STAGES, Config
 from fedad.data.dataset import Dataset
 from fedad.errors import DataError
@@ -17,7 +16,7 @@ from fedad.models.tensors import Tensors
 from fedad.seeds import generator
 from fedad.training.batches import Arrays, Store
 from fedad.training.hardware import Hardware
-from fedad.training.stored import Trained
+from fedad.training.trained import Trained
 from fedad.training.wire import Wire
 
 _MOST_IMAGES = {"train": 2048, "val": 64, "test": 256}
@@ -75,7 +74,7 @@ class Tap:
 
     @torch.no_grad()
     def _received(self, images: Images, cut: str) -> Iterator[tuple[Tensors, Tensors]]:
-        model = SplitModel(self.network, at_cut(self.config, cut))
+        model = SplitModel(self.network, cut, self.config.u_shaped)
         wire = Wire(self.config.quantize, self.hardware.dtype)
         store = Store(images.arrays, self.hardware.device)
         for batch in store.inference_batches(np.arange(len(images.person))):

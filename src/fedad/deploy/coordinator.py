@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -24,12 +25,14 @@ from fedad.deploy.link import Half
 from fedad.deploy.local import Local
 from fedad.deploy.roster import Roster
 from fedad.errors import DataError
+from fedad.models import model_io
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings, without_weights
 from fedad.models.split import SplitModel
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.seeds import digest
-from fedad.training import aggregators, checkpoints, stored
+from fedad.training import aggregators, checkpoints
 from fedad.training.hardware import Hardware
 from fedad.training.inputs import standardize
 from fedad.training.rounds import Loop
@@ -74,7 +77,10 @@ class Coordinator:
         job, own = self.job, Hardware.choose(self.local.place(self.config))
         channels = {site: self.channels[site] for site in job.sites}
         self.roster = roster = Roster(channels, job.quorum, own.device)
-        join = m.Join(__version__, stored.blank(job.config))
+        join = m.Join(
+            __version__,
+            msgspec.structs.replace(job.config, backbone=without_weights(job.config.backbone)),
+        )
         offers = roster.everyone(lambda site: roster.ask(site, join, m.Offer)[0]).values()
 
         found = [label for offer in offers for label in offer.labels]
@@ -146,8 +152,12 @@ class Coordinator:
         if config.backbone.reads_table:
             summaries = [census.summary for census in self.censuses.values() if census.summary]
             encoder = TableEncoder.fit(summaries, config.backbone.table.clip)
-        network = Network(config, len(self.classes), encoder.width if encoder else 0)
-        model = SplitModel(network.run_on(self.hardware.device, self.hardware.dtype), config)
+        network = Network(
+            ModelSettings.of(config), len(self.classes), encoder.width if encoder else 0
+        )
+        model = SplitModel(
+            network.run_on(self.hardware.device, self.hardware.dtype), config.split, config.u_shaped
+        )
         _equip(self.roster, config, model, m.Build(encoder, self.folder.name))
 
         sites = Deployment(config, model, method, self.hardware, self.roster, self.censuses)
@@ -155,8 +165,9 @@ class Coordinator:
         loop = Loop(config, method, model, sites)
         best, history = checkpoints.fit(loop, self.folder / "checkpoints" / "0", recorder.history)
         personal = loop.personal(best.kept)
-        models = dict([(None, network.state_dict() | best.weights), *personal.items()])
-        stored.save(self.folder, models, self.job.sites, self.classes, encoder)
+        models = dict([(None, best.weights), *personal.items()])
+        details = {"classes": self.classes, "table": msgspec.to_builtins(encoder)}
+        model_io.save(self.folder, network, models, self.job.sites, details)
 
         tested = sites.evaluate("test", best.weights, personal)
         absent: dict[str, list[int]] = {site: [] for site in self.roster.lost}

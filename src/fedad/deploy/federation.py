@@ -38,7 +38,7 @@ class Deployment:
         self._round = 0
 
         def server() -> Server:
-            own = SplitModel(copy.deepcopy(model.network), config)
+            own = SplitModel(copy.deepcopy(model.network), config.split, config.u_shaped)
             return Server(own, method, config, hardware)
 
         shared = None if self.together else server()

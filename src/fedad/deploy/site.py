@@ -20,13 +20,14 @@ from fedad.deploy.link import RemoteLink
 from fedad.deploy.local import Local, Refusal
 from fedad.errors import FedadError, RunError
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings, without_weights
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, under
 from fedad.pipeline import prediction_table
 from fedad.results import metrics
 from fedad.results.recorder import write_table
 from fedad.seeds import digest
-from fedad.training import aggregators, stored
+from fedad.training import aggregators
 from fedad.training.batches import Store
 from fedad.training.client import Client, summed_loss
 from fedad.training.hardware import Hardware
@@ -84,7 +85,8 @@ class Site:
         if request.version != __version__:
             raise Refusal(f"the site has fedad {__version__}, and the server {request.version}")
         request.config.check()
-        self.config = config = stored.blank(self.local.accept(request.config))
+        config = self.local.accept(request.config)
+        self.config = config = replace(config, backbone=without_weights(config.backbone))
         say(f"Site {self.name} joins a job. {exposure(config)}")
         hardware = Hardware.choose(config)
         # Without the job's classes, which could hide the rows that bear the site's name.
@@ -135,7 +137,8 @@ class Site:
         hardware = Hardware.choose(config)
         hardware.tune()
         self.device = hardware.device
-        network = Network(config, len(dataset.manifest.classes), encoder.width if encoder else 0)
+        classes, width = len(dataset.manifest.classes), encoder.width if encoder else 0
+        network = Network(ModelSettings.of(config), classes, width, pretrained=False)
         network.load_state_dict(frozen, strict=False)
         network.run_on(hardware.device, hardware.dtype)
         if dataset.pixels:
@@ -145,7 +148,7 @@ class Site:
             dataset = dataclasses.replace(dataset, pixels=pixels)
         inputs = Inputs(config, dataset, network, encoder, hardware)
         self.client = Client(
-            SplitModel(network, config),
+            SplitModel(network, config.split, config.u_shaped),
             aggregators.choose(config),
             config,
             hardware,

@@ -70,10 +70,10 @@ class Head(nn.Module):
     center: Tensor
     scale: Tensor
 
-    def __init__(self, backbone: Backbone, features: int, classes: int) -> None:
+    def __init__(self, backbone: Backbone, features: int, outputs: int) -> None:
         super().__init__()
         joins = backbone.reads_table and backbone.fusion == "concat"
-        self.branch_width = backbone.embedding if joins else classes
+        self.branch_width = backbone.embedding if joins else outputs
         self.image = None
         if features:
             self.register_buffer("center", torch.zeros(features))
@@ -84,7 +84,7 @@ class Head(nn.Module):
                 nn.init.zeros_(linear.weight)
             self.image = nn.Sequential(Dropout(backbone.dropout), linear)
         branches = 2 if features else 1
-        self.join = nn.Linear(branches * self.branch_width, classes) if joins else None
+        self.join = nn.Linear(branches * self.branch_width, outputs) if joins else None
 
     def forward(self, signals: Tensors) -> Tensor:
         branches = self._branches(signals)

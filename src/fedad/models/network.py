@@ -6,8 +6,9 @@ from typing import Self, cast
 import torch
 from torch import Tensor, nn
 
-from fedad.config import STAGES, Config
+from fedad.config import STAGES
 from fedad.models.heads import Head, table_branch
+from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors, place
 from fedad.seeds import derive_seed
 
@@ -27,21 +28,26 @@ class Network(nn.Module):
     The stages run in `dtype`. The small layers always run in float32.
     """
 
-    def __init__(self, config: Config, classes: int, table_width: int = 0) -> None:
+    def __init__(
+        self, settings: ModelSettings, outputs: int, table_width: int = 0, pretrained: bool = True
+    ) -> None:
         super().__init__()
-        self.backbone = backbone = config.backbone
+        self.settings, self.outputs, self.table_width = settings, outputs, table_width
+        self.backbone = backbone = settings.backbone
         self.dtype = torch.float32
         if backbone.networks:  # a model without images need not wait for timm
             from fedad.models.trunks import Trunk
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(config.seed, "weights"))
+            torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
             self.trunks = {
-                name: Trunk(name, backbone.weights, config.view == "volume")
+                name: Trunk(
+                    name, backbone.weights if pretrained else "none", settings.view == "volume"
+                )
                 for name in backbone.networks
             }
             self.images = nn.ModuleDict(self.trunks)
             width = sum(t.widths[stage] for t in self.trunks.values() for stage in backbone.pool)
-            self.head = Head(backbone, width * (2 if backbone.both_polarities else 1), classes)
+            self.head = Head(backbone, width * (2 if backbone.both_polarities else 1), outputs)
             self.table = (
                 table_branch(backbone.table, table_width, self.head.branch_width)
                 if backbone.reads_table

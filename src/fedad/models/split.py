@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedad.config import STAGES, Config
+from fedad.config import STAGES
 from fedad.models.network import Network
 from fedad.models.tensors import Tensors
 
@@ -17,7 +17,7 @@ class Side:
 
     modules: dict[str, nn.Module]
     parameters: Tensors
-    state: Tensors  # the parameters and BatchNorm statistics, as live views
+    state: Tensors  # the parameters and persistent buffers, as live views
 
 
 class SplitModel:
@@ -27,11 +27,11 @@ class SplitModel:
     when the split is U-shaped.
     """
 
-    def __init__(self, network: Network, config: Config) -> None:
+    def __init__(self, network: Network, split: str, u_shaped: bool = False) -> None:
         self.network = network
-        self.is_split = config.split != "none"
-        self.head_at_client = config.u_shaped or not self.is_split
-        cut = len(STAGES) if config.split == "none" else STAGES.index(config.split) + 1
+        self.is_split = split != "none"
+        self.head_at_client = u_shaped or not self.is_split
+        cut = len(STAGES) if split == "none" else STAGES.index(split) + 1
         self.client_stages, self.server_stages = STAGES[:cut], STAGES[cut:]
 
         self.client = self._side(self.client_stages, network.table, self.head_at_client)
@@ -65,9 +65,12 @@ class SplitModel:
         modules = {name: module for name, module in network.named_modules() if module in held}
         parameters: Tensors = {}
         state: Tensors = {}
+        persistent = network.state_dict().keys()
         for path, module in modules.items():
-            parameters |= module.named_parameters(path, recurse=False)
-            if isinstance(module, _BatchNorm):
-                state |= module.named_buffers(path, recurse=False)
+            own = module.named_parameters(path, recurse=False)
+            parameters |= {name: parameter for name, parameter in own if parameter.requires_grad}
+            if module is not network.head:
+                buffers = module.named_buffers(path, recurse=False)
+                state |= {name: buffer for name, buffer in buffers if name in persistent}
         state |= {name: parameter.detach() for name, parameter in parameters.items()}
         return Side(modules, parameters, state)

@@ -12,7 +12,7 @@ from fedad.data.pixels import Pixels
 from fedad.errors import DataError
 from fedad.prediction.cases import Cases
 from fedad.results.run import Run
-from fedad.training import stored
+from fedad.training import trained as stored
 from fedad.training.batches import Arrays, Store
 from fedad.training.client import pool_slices
 from fedad.training.hardware import Hardware

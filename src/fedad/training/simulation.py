@@ -9,6 +9,7 @@ from fedad.config import Config
 from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
 from fedad.results import metrics
@@ -48,13 +49,13 @@ class Simulation:
             self.encoder = TableEncoder.fit(summaries, config.backbone.table.clip)
 
         width = self.encoder.width if self.encoder else 0
-        network = Network(config, len(dataset.manifest.classes), width)
+        network = Network(ModelSettings.of(config), len(dataset.manifest.classes), width)
         network.run_on(hardware.device, hardware.dtype)
         inputs = Inputs(config, dataset, network, self.encoder, hardware)
         if dataset.pixels and config.backbone.standardize:
             standardize(network, [inputs.feature_sums(share.train) for share in shares.values()])
 
-        self.model = SplitModel(network, config)
+        self.model = SplitModel(network, config.split, config.u_shaped)
         self.server = Server(self.model, method, config, hardware)
         store = Store(inputs.arrays, hardware.device)
         self.client = Client(self.model, method, config, hardware, store, self.server)

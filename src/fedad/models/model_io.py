@@ -1,48 +1,46 @@
-"""The trained models in a run's folder."""
+"""Saving and loading the trained models in a run's folder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from fedad.config import Config
-from fedad.data.features import TableEncoder
 from fedad.errors import ConfigError, DataError
 from fedad.models import tensors
 from fedad.models.network import Network
+from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
 
 _GLOBAL = "model.safetensors"
 
 
 @dataclass(frozen=True)
-class Trained:
+class StoredModel:
     network: Network
-    classes: tuple[str, ...]
-    encoder: TableEncoder | None
+    details: dict[str, Any]  # as given to `save`
 
 
 def save(
     folder: Path,
+    network: Network,
     models: Mapping[str | None, Tensors],
     clients: Sequence[str],
-    classes: Sequence[str],
-    encoder: TableEncoder | None,
+    details: Mapping[str, Any],
 ) -> None:
-    """Store models by their client, None being the global one.
+    """Store the trained tensors of each model in `models`, whose key None is the global one.
 
-    Beside a global model, a client's holds only the tensors that differ. Its file is numbered,
-    since a client's name is the user's text and may be no file name.
+    Whatever else `load` needs is taken from `network`. Beside a global model, a client's holds
+    only the tensors that differ. `details` is any JSON, such as the classes.
     """
-    for client, weights in models.items():
+    sizes = {"outputs": network.outputs, "table_width": network.table_width}
+    for client, trained in models.items():
+        # Numbered, since a client's name is the user's text and may not be a valid file name.
         name = _GLOBAL if client is None else f"clients/{clients.index(client) + 1}.safetensors"
-        details = {"classes": classes, "table": msgspec.to_builtins(encoder), "client": client}
-        tensors.write(folder / name, weights, details)
+        rest = network.state_dict() if client is None or None not in models else {}
+        tensors.write(folder / name, rest | trained, {**details, **sizes, "client": client})
 
 
-def load(folder: Path, config: Config, client: str | None = None) -> Trained:
+def load(folder: Path, settings: ModelSettings, client: str | None = None) -> StoredModel:
     """The global model or, where clients have their own, the named client's. On the CPU."""
     weights: Tensors = {}
     details: dict[str, Any] = {}
@@ -52,21 +50,24 @@ def load(folder: Path, config: Config, client: str | None = None) -> Trained:
         own, details = tensors.read(_find(folder, client))
         weights |= own
     foreign = DataError(f"The model in {folder} is not the one that its config.yaml describes.")
-    if "classes" not in details:
+    if "classes" not in details and "outputs" not in details:
         raise foreign
-    encoder = msgspec.convert(details["table"], TableEncoder | None)
-    network = Network(blank(config), len(details["classes"]), encoder.width if encoder else 0)
+    if "outputs" not in details:
+        details |= _sizes_of_format_1(weights, details, settings)
+    network = Network(settings, details["outputs"], details["table_width"], pretrained=False)
     if _shapes(weights) != _shapes(network.state_dict()):
         raise foreign
     network.load_state_dict(weights)
-    return Trained(network.eval(), tuple(details["classes"]), encoder)
+    return StoredModel(network.eval(), details)
 
 
-def blank(config: Config) -> Config:
-    """For a network that is about to be filled, so its starting weights need not be at hand."""
-    frozen = config.backbone.frozen[-1] if config.backbone.frozen else "none"
-    backbone = msgspec.structs.replace(config.backbone, weights="none", freeze=frozen)
-    return msgspec.structs.replace(config, backbone=backbone)
+def _sizes_of_format_1(
+    weights: Tensors, details: dict[str, Any], settings: ModelSettings
+) -> dict[str, int]:
+    pieces = settings.backbone.table.pieces
+    first = weights.get("table.1.weight" if pieces > 1 else "table.0.weight")
+    width = 0 if first is None else first.shape[-1] // pieces
+    return {"outputs": len(details["classes"]), "table_width": width}
 
 
 def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
