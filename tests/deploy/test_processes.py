@@ -17,7 +17,7 @@ from fedad.results.run import Run
 pytest.importorskip("nvflare")
 psutil = pytest.importorskip("psutil")
 
-from fedad.deploy.trial import stop  # noqa: E402
+from fedad.deploy import cleanup  # noqa: E402
 
 pytestmark = pytest.mark.deploy
 
@@ -45,7 +45,8 @@ class Machine:
         self.gates = folder / "gates"
         self.gates.mkdir()
         (self.gates / "sitecustomize.py").write_text(GATE.format(gates=str(self.gates)))
-        own = {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(self.gates)}
+        path = os.pathsep.join(filter(None, [str(self.gates), os.environ.get("PYTHONPATH")]))
+        own = {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder / "tmp"), "PYTHONPATH": path}
         self.environment = os.environ | own
         if shutil.which("unshare") and shutil.which("nsenter"):
             holder = subprocess.Popen(
@@ -114,6 +115,10 @@ def until(process, text):
         time.sleep(0.05)
 
 
+def stop(processes):
+    cleanup.kill(psutil.Process(process.pid) for process in processes if process.poll() is None)
+
+
 def family(process):
     return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
 
@@ -160,6 +165,17 @@ def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     [run] = Run.find(tmp_path / "runs")
     assert_same_run(run, hospitals.simulate(tmp_path / "simulated", "split=none", *data))
     assert list(run.result["sites"]) == ["F", "2"]
+
+
+def test_a_killed_trial_leaves_neither_processes_nor_kits(machine, hospitals, tmp_path):
+    trial = machine.start("trial", *hospitals.small, f"data.table={hospitals.root / 'pooled.csv'}")
+    until(trial, "Waiting for")
+    processes = family(trial)
+    assert len(processes) >= 1 + 1 + 3  # with the watchdog
+    assert list((tmp_path / "tmp").rglob("*.key"))
+    trial.kill()
+    until_ended(processes)
+    assert not list((tmp_path / "tmp").iterdir())
 
 
 def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(

@@ -1,23 +1,17 @@
 """A whole consortium on this machine: separate processes and mutual TLS, on loopback only."""
 
 import os
-import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
 from fedad.config import Config
 from fedad.console import say
 from fedad.data import sources
-from fedad.deploy import holdings
+from fedad.deploy import cleanup, holdings
 from fedad.deploy.job import Job
 from fedad.deploy.kit import Kit
 from fedad.deploy.local import Local, Policy, absolute
@@ -51,23 +45,20 @@ def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Ru
         words, environment = Kit.open(kits / name, role).prepare(local)
         processes[name] = subprocess.Popen(
             words,
-            env=threads | environment,
+            env=threads | environment | {"TMPDIR": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL if role == "server" else None,  # `submit` relays its lines
             start_new_session=True,
         )
+        end_with_trial(processes[name].pid)
 
     def watch() -> None:
         ended = [name for name, process in processes.items() if process.poll() is not None]
         if "server" in ended or len(job.sites) - len(ended) < job.quorum:
             raise RunError(f"These processes of the trial have ended: {', '.join(ended)}.")
 
-    with ExitStack() as cleanup:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            before = signal.signal(number, lambda number, frame: sys.exit(128 + number))
-            cleanup.callback(signal.signal, number, before)
-        kits = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fedad-trial-")))
-        cleanup.callback(stop, processes.values())
+    with cleanup.workspace() as (folder, end_with_trial):
+        kits = folder / "kits"
         provision(kits, _LOOPBACK, _free_port(), job.sites)
         admin = Kit.open(kits / "admin", "admin")
         say(f"Starting a server and the sites {', '.join(job.sites)} at {admin.address}.")
@@ -78,19 +69,6 @@ def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Ru
         for site in job.sites:
             start(site, "site")
         return submit(admin, job, Path(config.output_dir), watch)
-
-
-def stop(processes: Iterable[subprocess.Popen[bytes]]) -> None:
-    """End these and their jobs' processes, which FLARE puts in sessions of their own."""
-    for process in processes:
-        if process.poll() is None:
-            parent = psutil.Process(process.pid)
-            parent.suspend()  # so that it starts no more
-            for child in parent.children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
-            process.kill()
-            process.wait()
 
 
 def _free_port() -> int:
