@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 from fedad.config.section import Count, Section
 
 Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr", "custom"]
+Task = Literal["classification", "regression", "survival"]
 
 
 class Columns(Section, frozen=True):
@@ -15,6 +16,8 @@ class Columns(Section, frozen=True):
     label: str
     subject: str
     site: str | None
+    role: str | None = None
+    time: str | None = None
 
 
 class Groups(Section, frozen=True):

@@ -1,12 +1,17 @@
 """The one description of a data set that all later code reads."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from fedad.config.data import Task
+
 COLUMNS = ("image", "subject", "site", "label")
+EVENTS = ("censored", "event")
+_STRATA = 4
 
 
 @dataclass(frozen=True)
@@ -14,9 +19,14 @@ class Manifest:
     """A row per image, indexed from 0.
 
     `rows` has the text columns `image` (relative to `root`; empty when the person has none),
-    `subject`, `site` (empty when unknown) and `label`. `features` has the same index and the
-    columns of `data.features`: floats for numbers, strings for categories, NA where missing.
-    With two classes, the second is the positive one.
+    `subject`, `site` (empty when unknown), `label` and `role` (`train`, `val` or `test` from
+    `data.columns.role`, and empty without it). `features` has the same index and the columns of
+    `data.features`: floats for numbers, strings for categories, NA where missing. `covariates`
+    has the same form, and the columns that describe people in reports, such as age and sex.
+
+    For classification, `label` is one of `classes`; of two, the second is the positive one. For
+    regression it is a number, as text, and `classes` is empty. For survival, `classes` is `EVENTS`
+    and `rows` also has the floats `time`. `targets` gives all three as numbers.
     """
 
     rows: pd.DataFrame
@@ -27,20 +37,47 @@ class Manifest:
     left_out: tuple[tuple[str, str], ...] = ()  # (file or row, reason)
     notes: tuple[str, ...] = ()
     row_numbers: tuple[int, ...] = ()  # of each row in the user's table, if one lists the images
+    covariates: pd.DataFrame = field(default_factory=pd.DataFrame)
+    task: Task = "classification"
 
     def __post_init__(self) -> None:
+        if "role" not in self.rows:
+            object.__setattr__(self, "rows", self.rows.assign(role=""))
+        object.__setattr__(self, "covariates", self.covariates.reindex(self.rows.index))
         # Faults in users' files are explained by the readers; these would be faults in a reader.
         rows = self.rows
         if not rows.index.equals(pd.RangeIndex(len(rows))) or len(self.features) != len(rows):
             raise ValueError("rows and features must both be indexed from 0, a row per image")
         if rows[list(COLUMNS)].isna().any(axis=None) or (rows["subject"] == "").any():
             raise ValueError("every row needs a subject, and text in each other column")
-        if not set(rows["label"]) <= set(self.classes):
+        if self.task != "regression" and not set(rows["label"]) <= set(self.classes):
             raise ValueError("every label must be one of the classes")
 
     @property
     def paths(self) -> list[Path | None]:
         return [self.root / image if image else None for image in self.rows["image"]]
+
+    @property
+    def targets(self) -> np.ndarray:
+        """What the model predicts for each row.
+
+        The class's position (int64), the number (float64), or for survival two float64 columns:
+        the time, and 1 for an event or 0 for censoring.
+        """
+        labels = self.rows["label"]
+        if self.task == "regression":
+            return labels.astype(float).to_numpy(copy=True)
+        codes = pd.Index(self.classes).get_indexer(labels).astype(np.int64)
+        return np.column_stack([self.rows["time"], codes]) if self.task == "survival" else codes
+
+    @property
+    def strata(self) -> pd.Series:
+        """The group that a split balances, for each row: its class, event or target's quartile."""
+        if self.task != "regression":
+            return self.rows["label"]
+        values = self.targets
+        edges = np.quantile(values, np.arange(1, _STRATA) / _STRATA)
+        return pd.Series([f"quartile {number + 1}" for number in np.searchsorted(edges, values)])
 
     def left_out_by_kind(self) -> dict[str, list[str]]:
         """What follows a reason's colon is particular to one file, and goes with its name."""
