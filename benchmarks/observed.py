@@ -12,17 +12,17 @@ from fedad import pipeline
 from fedad.config import load
 from fedad.models import tensors
 from fedad.results.recorder import Recorder
+from fedad.training import driver
 from fedad.training.augment import Augmenter
-from fedad.training.averaging import RunningMean
-from fedad.training.batches import Store
+from fedad.training.batches import BatchLoader
+from fedad.training.codec import ActivationCodec
+from fedad.training.driver import Driver
 from fedad.training.learner import Learner
-from fedad.training.rounds import Loop
-from fedad.training.wire import Wire
 
 # No function here calls another.
 _PARTS: dict[str, list[tuple[object, str]]] = {
-    "splitting": [(Wire, "pack"), (Wire, "unpack")],
-    "aggregation": [(Learner, "begin"), (RunningMean, "add"), (RunningMean, "finish")],
+    "splitting": [(ActivationCodec, "pack"), (ActivationCodec, "unpack")],
+    "aggregation": [(Learner, "begin"), (Learner, "end"), (driver, "combine")],
     "augmentation": [(Augmenter, "__call__")],
     "checkpoints": [(tensors, "write"), (Recorder, "history")],
 }
@@ -37,9 +37,9 @@ def run(job: Job) -> Outcome:
             setattr(owner, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
             patches.callback(setattr, owner, name, real)
 
-        wrap(Loop, "advance", watcher.advance)
-        wrap(Store, "training_batches", watcher.training_batches)
-        wrap(Store, "inference_batches", watcher.inference_batches)
+        wrap(Driver, "advance", watcher.advance)
+        wrap(BatchLoader, "training_batches", watcher.training_batches)
+        wrap(BatchLoader, "inference_batches", watcher.inference_batches)
         if job.settings["device"] == "cpu":  # a host's stopwatch can't see inside a CUDA graph
             for part, functions in _PARTS.items():
                 for owner, name in functions:
@@ -56,7 +56,7 @@ class _Watcher:
         self.now = Round()
         self.parameters = 0
 
-    def advance(self, real: Callable[..., Any], loop: Loop, *args: Any, **kwargs: Any) -> Any:
+    def advance(self, real: Callable[..., Any], loop: Driver, *args: Any, **kwargs: Any) -> Any:
         if self.rounds:  # the gap goes to copying a checkpoint and waiting for the one before
             self._spend("checkpoints", time.perf_counter() - self.rounds[-1].ended)
         state = real(loop, *args, **kwargs)
@@ -71,13 +71,13 @@ class _Watcher:
         for batch in real(*args):
             yield batch
             self.now.steps += 1
-            self.now.samples += len(batch["labels"])
+            self.now.samples += len(batch["person"])
         self.now.turns.append(time.perf_counter() - started)
 
     def inference_batches(self, real: Callable[..., Any], *args: Any) -> Iterator[Any]:
         for batch in real(*args):
             yield batch
-            self.now.evaluated += len(batch["labels"])
+            self.now.evaluated += len(batch["person"])
 
     def stopwatch(self, part: str) -> Callable[..., Any]:
         # Checkpoints are written beside the next round, which loses only the CPU time they take.

@@ -27,16 +27,16 @@ def _launch(overrides: Sequence[str]) -> float:
 
 def _train_until_first_batch() -> None:
     from fedad.cli import main
-    from fedad.training.batches import Store
+    from fedad.training.batches import BatchLoader
 
-    real = Store.training_batches
+    real = BatchLoader.training_batches
 
     def first(*args: Any) -> Any:
         next(real(*args))
         print(_SIGN, flush=True)
         os._exit(0)
 
-    Store.training_batches = first  # type: ignore[method-assign,assignment]
+    BatchLoader.training_batches = first  # type: ignore[method-assign,assignment]
     main()
 
 

@@ -19,11 +19,13 @@ from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
-from fedad.training.aggregators import FedAvg
-from fedad.training.batches import Arrays, Store
+from fedad.objectives import Classification
+from fedad.training.batches import Arrays, BatchLoader
 from fedad.training.client import Client
 from fedad.training.hardware import Hardware
-from fedad.training.server import Reply
+from fedad.training.learner import Learner
+from fedad.training.recipe import Recipe
+from fedad.training.server_half import Reply
 
 CPU = torch.device("cpu")
 COUNTED = ["bytes_sent", *costs.BYTES]
@@ -69,8 +71,10 @@ def test_bytes_match_on_a_gpu(tiny, precision):
 
 
 def store_and_batch(size, side):
-    arrays = Arrays(np.zeros(size, int), np.ones(size, bool), np.ones((size, 1, side, side), "f2"))
-    store = Store(arrays, CPU)
+    arrays = Arrays(
+        np.ones(size, bool), np.ones((size, 1, side, side), "f2"), targets=np.zeros(size, int)
+    )
+    store = BatchLoader(arrays, CPU)
     return store, next(store.inference_batches(np.arange(size)))
 
 
@@ -99,7 +103,7 @@ class Elsewhere:
         zero = torch.zeros(())
         return Reply({name: torch.ones_like(packet[name]) for name in wanted}, zero), zero
 
-    def apply(self, overflow):
+    def step(self, overflow):
         pass
 
 
@@ -111,7 +115,10 @@ def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
         config.split,
         config.u_shaped,
     )
-    client = Client(model, FedAvg(), config, Hardware(CPU, "fp32"), store, Elsewhere())
+    recipe, hardware = Recipe.of(config), Hardware(CPU, "fp32")
+    learner = Learner(model.client, model.norms, recipe.aggregator, recipe.optimizer, hardware)
+    objective = Classification(("a", "b", "c"))
+    client = Client(model, learner, Elsewhere(), store, recipe, objective, hardware)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for _ in range(2):
             client.step({name: tensor.clone() for name, tensor in batch.items()})
@@ -132,8 +139,9 @@ def test_cached_features_cost_an_unsplit_client_next_to_nothing(tiny):
 
 def test_volumes_send_what_their_shape_says(tiny):
     config = load([*tiny, "view=volume", "split=stage1"])
-    store = Store(Arrays(np.zeros(1, int), np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
-    batch = {"labels": torch.zeros(2).long(), "image": torch.empty(2, 1, 91, 109, 91)}
+    store = BatchLoader(Arrays(np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
+    batch = dict.fromkeys(("targets", "person"), torch.zeros(2).long())
+    batch["image"] = torch.empty(2, 1, 91, 109, 91)
     step = Rehearsal(config, 3, 0, "bf16").step(config, store, batch)
     assert step.bytes_cut_down == 2 * (64 * 23 * 28 * 23) * 2
 

@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fedad.config import load
 from fedad.data import dataset as datasets
-from fedad.training import aggregators
+from fedad.objectives import Classification
+from fedad.training.driver import Driver
 from fedad.training.hardware import Hardware
-from fedad.training.rounds import Loop
-from fedad.training.simulation import Share, Simulation
+from fedad.training.local_backend import LocalBackend
+from fedad.training.recipe import Recipe
+from fedad.training.site import ClientRows, Site
 
 SMALL = (
     "backbone=resnet18",
@@ -33,18 +37,18 @@ def small(tmp_path):
 
 @pytest.fixture(scope="session")
 def make_loop():
-    def make(*overrides, edit=lambda dataset: dataset, rows=None):
+    def make(*overrides, edit=lambda dataset: dataset, rows=None, **parts):
         config = load(merged(*SMALL, *overrides))
         dataset = edit(datasets.load(config))
         indices = dataset.cohort.indices
-        shares = {
-            client: Share(indices("train", client)[:rows], indices("val", client))
+        clients = {
+            client: ClientRows(indices("train", client)[:rows], indices("val", client))
             for client in dataset.cohort.clients
         }
-        method, hardware = aggregators.choose(config), Hardware.choose(config)
+        recipe, hardware = replace(Recipe.of(config), **parts), Hardware.choose(config)
         hardware.tune()
-        simulation = Simulation(config, dataset, shares, method, hardware)
-        return Loop(config, method, simulation.model, simulation)
+        backend = LocalBackend(Site(dataset, clients, recipe, hardware, cache_dir=config.cache_dir))
+        return Driver(recipe, Classification(dataset.manifest.classes), backend, hardware)
 
     return make
 

@@ -1,37 +1,67 @@
 """Two clients with shares 1/4 and 3/4, two weights, one variance and one counter."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 
 from fedad.config import load
 from fedad.errors import ConfigError
+from fedad.models.split import Side
+from fedad.models.tensors import prefixed
 from fedad.training import aggregators as methods
-from fedad.training.averaging import aggregate
-from fedad.training.messages import Update
+from fedad.training import sums
+from fedad.training.aggregator import ClientContext, ServerContext
+from fedad.training.driver import combine
+from fedad.training.hardware import Hardware
+from fedad.training.learner import Learner
+from fedad.training.recipe import Recipe
+from fedad.training.requests import Train
+from fedad.training.settings import OptimizerSettings
 
 
 def model(w, variance=1.0, count=0):
     return {"w": torch.tensor(w), "var": torch.tensor([variance]), "count": torch.tensor(count)}
 
 
-START = methods.Round(
-    weights=model([1.0, 2.0]),
-    rates={"w": 0.5},
-    shares={"a": 0.25, "b": 0.75},
-    memory={},
-    kept={},
-    norms=frozenset({"var", "count"}),
-)
-A = Update("a", model([5.0, 2.0], 0.2, 2), steps=2, loss=0.0)
-B = Update("b", model([1.0, -2.0], 0.6, 4), steps=4, loss=0.0)
+@dataclass(frozen=True)
+class Trained:
+    client: str
+    share: float
+    weights: dict
+    steps: int
+
+
+@dataclass(frozen=True)
+class Between:
+    weights: dict
+    server_state: dict = field(default_factory=dict)
+    client_states: dict = field(default_factory=dict)
+
+
+START = Between(model([1.0, 2.0]))
+A = Trained("a", 0.25, model([5.0, 2.0], 0.2, 2), steps=2)
+B = Trained("b", 0.75, model([1.0, -2.0], 0.6, 6), steps=4)
 # Their mean is [2, -1], a change of [1, -3].
 
 
-def after(method, now, *updates):
-    weights, memory, kept = aggregate(method, now, iter(updates))
-    return replace(now, weights=weights, memory=memory, kept=kept)
+def after(method, now, *clients):
+    """A round of the real learner and server, in which local training ends at given weights."""
+    side = Side({}, {"w": torch.zeros(2, requires_grad=True)}, model([0.0, 0.0]))
+    settings, hardware = OptimizerSettings("sgd", 0.5), Hardware(torch.device("cpu"), "fp32")
+    learner = Learner(side, frozenset({"var", "count"}), method, settings, hardware)
+    learner.states.by_client = dict(now.client_states)
+    context = ServerContext({"w": now.weights["w"]}, now.server_state)
+    request = Train(1, {"a": 0, "b": 0}, 1.0, None, 2, 1.0, ())
+    sent = prefixed("weights/", now.weights) | prefixed("broadcast/", method.broadcast(context))
+    learner.open(request, sent)
+    for client in clients:
+        learner.begin(client.client)
+        for name, tensor in client.weights.items():
+            side.state[name].copy_(tensor)
+        learner.end(client.steps, client.share)
+    total = learner.close() | sums.from_numbers({"share": sum(c.share for c in clients)})
+    return Between(*combine(method, context, total, now.weights), learner.states.by_client)
 
 
 def near(tensor, values):
@@ -59,9 +89,9 @@ def test_fedavgm_is_undamped_at_the_matching_server_rate():
 
 
 def test_fedprox_adds_the_gradient_of_its_penalty():
-    grads = [torch.tensor([1.0, 1.0])]
-    methods.FedProx(mu=0.1).correct(grads, [A.weights["w"]], [START.weights["w"]], [])
-    near(grads[0], [1.4, 1.0])
+    grads = {"w": torch.tensor([1.0, 1.0])}
+    methods.FedProx(mu=0.1).correct(grads, A.weights, START.weights)
+    near(grads["w"], [1.4, 1.0])
 
 
 def test_fedadam_over_two_rounds():
@@ -91,37 +121,38 @@ def test_scaffold_over_a_full_and_a_partial_round():
     method = methods.Scaffold(server_lr=0.5)
     first = after(method, START, A, B)
     near(first.weights["w"], [1.5, 0.5])
-    near(first.kept["a"]["w"], [-4, 0])
-    near(first.kept["b"]["w"], [0, 2])
-    near(first.memory["w"], [-1, 1.5])
-    near(method.hints(first, "a")["w"], [3, 1.5])
+    near(first.client_states["a"]["w"], [-4, 0])
+    near(first.client_states["b"]["w"], [0, 2])
+    near(first.server_state["w"], [-1, 1.5])
+    context = ClientContext(first.weights, {"w": 0.5}, first.server_state, first.client_states["a"])
+    near(method.reference(context)["w"], [3, 1.5])
 
     second = after(method, first, A)  # c_a = [-3.5, -1.5] - [3, 1.5]
-    near(second.kept["a"]["w"], [-6.5, -3])
-    near(second.kept["b"]["w"], [0, 2])
-    near(second.memory["w"], [-1.625, 0.75])
+    near(second.client_states["a"]["w"], [-6.5, -3])
+    near(second.client_states["b"]["w"], [0, 2])
+    near(second.server_state["w"], [-1.625, 0.75])
 
 
 def test_fedbn_leaves_each_client_its_own_norms():
     method = methods.FedBN()
     first = after(method, START, A, B)
     near(first.weights["w"], [2, -1])
-    assert set(method.personal(first.kept["a"])) == {"var", "count"}
-    near(first.kept["a"]["var"], [0.2])
-    near(first.kept["b"]["var"], [0.6])
+    assert set(method.personal(first.client_states["a"])) == {"var", "count"}
+    near(first.client_states["a"]["var"], [0.2])
+    near(first.client_states["b"]["var"], [0.6])
 
 
 @pytest.mark.parametrize(
     "name", ["fedavg", "fedavgm", "fedprox", "fednova", "fedyogi", "fedadam", "scaffold", "fedbn"]
 )
 def test_statistics_are_plainly_averaged_and_types_are_kept(name):
-    method = methods.choose(load([f"agg={name}"]))
+    method = Recipe.of(load([f"agg={name}"])).aggregator
     now = START
     for _ in range(20):
         now = after(method, now, A, B)
     near(now.weights["var"], [0.5])
     assert now.weights["count"].dtype == torch.int64
-    assert now.weights["count"] == 4
+    assert now.weights["count"] == 5
     near(START.weights["w"], [1, 2])
 
 
@@ -130,10 +161,11 @@ def test_statistics_are_plainly_averaged_and_types_are_kept(name):
     [
         (["agg=fednova", "optimizer=adam"], "optimizer=sgd"),
         (["agg=scaffold", "optimizer=adam"], "optimizer=sgd"),
+        (["agg=fednova", "momentum=0.9"], "momentum=0"),
         (["agg=scaffold", "clip=1"], "clip=null"),
         (["agg=fedavgm", "agg.beta=1"], "agg.beta"),
     ],
 )
 def test_mismatches_are_refused(overrides, key):
     with pytest.raises(ConfigError, match=key):
-        methods.choose(load(overrides))
+        Recipe.of(load(overrides))

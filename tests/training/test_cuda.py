@@ -24,7 +24,7 @@ VARIANTS = [
 def test_replayed_steps_equal_ordinary_ones(train, monkeypatch, variant):
     settings = ("device=cuda", "batch_size=4", "rounds=3", *variant)
     replayed = train(*settings, rows=7)
-    monkeypatch.setattr(client_module, "Replayed", lambda step, generators: step)
+    monkeypatch.setattr(client_module, "CudaGraphStep", lambda step, *rest: step)
     ordinary = train(*settings, rows=7)
     assert_close(replayed.weights, ordinary.weights, rtol=0, atol=0)
     assert replayed.history[-1]["bytes_sent"] == ordinary.history[-1]["bytes_sent"]
@@ -34,13 +34,13 @@ def test_replayed_steps_equal_ordinary_ones(train, monkeypatch, variant):
 def test_a_local_epoch_never_waits_for_the_gpu(make_loop, precision):
     loop = make_loop("device=cuda", f"precision={precision}", "agg=fedprox", "batch_size=4")
     loop.advance(loop.advance(loop.start()))
-    client = loop.federation.client
-    rows = next(iter(loop.federation.shares.values())).train
+    client = loop.backend.site.client
+    rows = next(iter(loop.backend.site.clients.values())).train
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for batch in client.store.training_batches(rows, loop.config, seed=0):
+        for batch in client.loader.training_batches(rows, loop.recipe.batches, seed=0):
+            client.run_step(batch)
             client.step(batch)
-            client._step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert client.summed_loss.isfinite()

@@ -22,8 +22,8 @@ from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors
 from fedad.results.run import Run
 from fedad.training import trained as stored
-from fedad.training.rounds import Loop
-from fedad.training.simulation import Simulation
+from fedad.training.client import Client
+from fedad.training.driver import Driver
 
 TABLE = ("backbone=mlp", "data.people=90", "lr=0.01", "batch_size=8")
 
@@ -55,21 +55,21 @@ def test_a_run_is_a_complete_folder_and_is_not_repeated(run, device, monkeypatch
     tested = first.cohort[first.cohort["role"] == "test"]
     assert first.predictions["image"].tolist() == tested["image"].tolist()
     assert not (first.path / "checkpoints").exists()
-    monkeypatch.delattr(Loop, "advance")
+    monkeypatch.delattr(Driver, "advance")
     assert run(device).path == first.path
 
 
 def test_the_test_set_is_scored_once_with_the_best_rounds_model(run, monkeypatch):
-    seen, predict = [], Simulation.predict
+    seen, predict = [], Client.predict
 
-    def spy(self, weights, personal, rows):
-        seen.append(np.concatenate(list(rows.values())))
-        return predict(self, weights, personal, rows)
+    def spy(self, rows):
+        seen.append(rows)
+        return predict(self, rows)
 
-    monkeypatch.setattr(Simulation, "predict", spy)
+    monkeypatch.setattr(Client, "predict", spy)
     long = run(*TABLE, "rounds=60", "patience=3")
     roles = [set(long.cohort["role"].iloc[rows]) for rows in seen]
-    assert roles == [{"val"}] * len(long.history) + [{"test"}]
+    assert roles == [{"val"}] * (len(long.history) + 1) + [{"test"}]
     best = long.result["best_round"]
     assert best == long.history["val_loss"].argmin() + 1 == len(long.history) - 3
     short = run(*TABLE, f"rounds={best}")
@@ -177,15 +177,15 @@ def test_people_without_values_or_images_are_trained_on_and_predicted(run, devic
 def test_ctrl_c_loses_only_the_current_round(run, device, monkeypatch, tmp_path, settings):
     settings = (device, *settings, "rounds=4")
     unbroken = run(*settings, f"output_dir={tmp_path / 'unbroken'}")
-    advance, begun = Loop.advance, []
+    advance, begun = Driver.advance, []
 
-    def interrupted(self, state, between_clients):
+    def interrupted(self, state):
         begun.append(state.round + 1)
         if len(begun) == 3:
             raise KeyboardInterrupt
-        return advance(self, state, between_clients)
+        return advance(self, state)
 
-    monkeypatch.setattr(Loop, "advance", interrupted)
+    monkeypatch.setattr(Driver, "advance", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(*settings)
     assert_same_run(run(*settings), unbroken)
@@ -252,7 +252,7 @@ def test_a_run_killed_while_storing_its_result_resumes(run, monkeypatch, tmp_pat
     result = stopped.path / "result.json"
     result.write_text(result.read_text().replace('"finished"', '"running"'))
     (stopped.path / "model.safetensors").unlink()
-    monkeypatch.delattr(Loop, "advance")
+    monkeypatch.delattr(Driver, "advance")
     resumed = run(*TABLE)
     assert_same_run(resumed, unbroken)
     assert_close(model(resumed), model(unbroken), rtol=0, atol=0)

@@ -1,18 +1,21 @@
+import copy
 import gc
 import math
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from fedad.config import load
-from fedad.errors import RunError
-from fedad.training import aggregators, batches
-from fedad.training.rates import learning_rates
-from fedad.training.rounds import Loop
+from fedad.errors import ConfigError, RunError
+from fedad.seeds import derive_seed
+from fedad.training import batches
+from fedad.training.aggregator import Aggregator
+from fedad.training.optimizer import learning_rates, lr_factor
+from fedad.training.recipe import Recipe
+from fedad.training.settings import BatchSettings
 
 METHODS = ["fedavg", "fedavgm", "fedprox", "fednova", "fedyogi", "fedadam", "scaffold", "fedbn"]
 
@@ -25,13 +28,13 @@ def test_every_aggregator_trains_every_backbone_split_and_unsplit(make_loop, bac
         for name in METHODS:
             loop = make_loop(
                 *(f"backbone={backbone}", f"split={split}", f"agg={name}", "oversample=false"),
-                *("fraction=0.5", "lr=1e-4"),
+                *("fraction=0.5", "lr=1e-4", "weight_decay=0"),
                 rows=6,
             )
             start = loop.start()
             state = loop.advance(start)
             for side in (loop.model.client, loop.model.server):
-                for key in list(side.state)[:1]:
+                for key in list(side.parameters)[-1:]:
                     assert not torch.equal(state.weights[key], start.weights[key]), (name, key)
             assert {k: t.dtype for k, t in state.weights.items()} == {
                 k: t.dtype for k, t in start.weights.items()
@@ -79,11 +82,12 @@ def test_statistics_are_those_of_the_round_and_not_of_the_starting_weights(make_
 def test_fedbn_clients_start_from_their_own_norms(make_loop):
     loop = make_loop("agg=fedbn", rows=4)
     first, name = loop.advance(loop.start()), "images.resnet18.network.layer3.0.bn2.weight"
-    tasks, train = [], loop.federation.train
-    loop.federation.train = lambda given: train(tasks.append(t) or t for t in given)
+    own, client = loop.backend.personal_models(), loop.backend.site.client
+    starts, train = [], client.train
+    client.train = lambda *given: starts.append(loop.model.state[name].clone()) or train(*given)
     loop.advance(first)
-    assert all(torch.equal(t.weights[name], first.kept[t.client][name]) for t in tasks)
-    assert not torch.equal(tasks[0].weights[name], tasks[1].weights[name])
+    assert_close(starts, [own[client][name] for client in loop.backend.clients], rtol=0, atol=0)
+    assert not torch.equal(*starts)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -101,7 +105,7 @@ def test_the_same_seed_gives_the_same_model_whatever_ran_before(train, device):
 
 def test_memory_mapped_pictures_train_the_same_model(train, device, monkeypatch):
     resident = train(device, "preprocess.slices=2", rows=4)
-    monkeypatch.setattr(batches, "_room", lambda device: 0)
+    monkeypatch.setattr(batches, "_resident_limit", lambda device: 0)
     mapped = train(device, "preprocess.slices=2", rows=4)
     assert_close(mapped.weights, resident.weights, rtol=0, atol=0)
 
@@ -114,23 +118,35 @@ def test_live_tensors_do_not_grow_with_rounds_or_clients(make_loop):
     counts = []
     for clients in (2, 12):
         loop = make_loop("backbone=mlp", f"clients={clients}", "agg=fedavgm")
-        state = loop.start()
-        for number in range(6):
+        state, client = loop.start(), loop.backend.site.client
+        train, turns = client.train, []
+
+        def counted(*arguments, train=train, turns=turns, clients=clients):
+            # As the last client of rounds 2 and 6 begins, when the others' updates would be held.
+            turns.append(None)
+            if len(turns) in (2 * clients, 6 * clients):
+                counts.append(alive())
+            return train(*arguments)
+
+        client.train = counted
+        for _ in range(6):
             state = loop.advance(state)
-            counts += [alive()] if number in (1, 5) else []
+        del loop, state, client, train, counted
+    assert len(counts) == 4
     assert len(set(counts)) == 1
 
 
 def test_a_fraction_of_the_clients_trains_each_round(make_loop):
     loop = make_loop("backbone=mlp", "clients=5", "fraction=0.4")
-    chosen, train = {}, loop.federation.train
+    site, chosen = loop.backend.site, {}
+    train = site.client.train
 
-    def spy(tasks):
-        tasks = list(tasks)
-        chosen[tasks[0].round] = frozenset(task.client for task in tasks)
-        return train(tasks)
+    def spy(*arguments):
+        number = site.learner.request.round
+        chosen[number] = chosen.get(number, frozenset()) | {site.learner.client}
+        return train(*arguments)
 
-    loop.federation.train = spy
+    site.client.train = spy
     state = loop.start()
     for _ in range(6):
         state = loop.advance(state)
@@ -141,7 +157,7 @@ def test_a_fraction_of_the_clients_trains_each_round(make_loop):
 def test_patience_counts_rounds_since_the_best(make_loop):
     loop = make_loop("backbone=mlp", "rounds=20", "patience=2")
     losses = iter([0.9, 1.0, 0.5, 0.5, 0.7, 0.1])
-    loop.federation.validate = lambda weights, personal: {"loss": next(losses)}
+    loop.evaluate = lambda *_: {"loss": next(losses)}
     state = loop.start()
     while not loop.finished(state):
         state = loop.advance(state)
@@ -181,20 +197,25 @@ def test_fp16_with_a_scaled_loss_takes_the_step_of_fp32(make_loop, device):
 
 def test_batches_are_balanced_and_come_from_the_clients_own_rows():
     labels = np.array([0] * 9 + [1] * 2 + [2] * 5)
-    arrays = batches.Arrays(labels, np.zeros(16, bool), table=np.arange(16.0)[:, None])
-    store = batches.Store(arrays, torch.device("cpu"))
-    drawn = list(store.training_batches(np.arange(11), load(["batch_size=4"]), seed=0))
-    assert torch.cat([b["labels"] for b in drawn]).bincount().tolist() == [9, 9]
+    table, person = np.arange(16.0)[:, None], np.arange(16) // 2
+    arrays = batches.Arrays(
+        np.zeros(16, bool), table=table, targets=labels, person=person, strata=labels
+    )
+    store = batches.BatchLoader(arrays, torch.device("cpu"))
+    drawn = list(store.training_batches(np.arange(11), BatchSettings(4, oversample=True), seed=0))
+    assert torch.cat([b["targets"] for b in drawn]).bincount().tolist() == [9, 9]
     assert set(torch.cat([b["table"] for b in drawn]).flatten().tolist()) == set(range(11))
+    assert all(torch.equal(b["person"], b["table"].flatten().long() // 2) for b in drawn)
 
 
 def test_the_one_cycle_schedule_is_pytorchs():
-    config = load(["schedule=onecycle", "rounds=10", "lr=1", "table_lr=2"])
+    settings = Recipe.of(load(["lr=1", "table_lr=2"])).optimizer
     optimizer = torch.optim.SGD([torch.zeros(1)])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=2000)
     for step in range(2000):
         if step % 200 == 100:
-            rates = learning_rates(config, ["head.w", "table.w"], step // 200 + 1)
+            factor = lr_factor("onecycle", step // 200 + 1, 10)
+            rates = learning_rates(settings, ["head.w", "table.w"], factor)
             assert rates["head.w"] == pytest.approx(schedule.get_last_lr()[0], abs=3e-3)
             assert rates["table.w"] == 2 * rates["head.w"]
         optimizer.step()
@@ -205,17 +226,83 @@ def test_the_one_cycle_schedule_is_pytorchs():
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_lr_reaches_a_model_that_is_only_a_table_branch(data, optimizer):
     config = load([*data, "backbone=mlp", f"optimizer={optimizer}", "lr=0.123"])
-    assert set(learning_rates(config, ["head.w", "table.w"], 1).values()) == {0.123}
+    assert set(learning_rates(Recipe.of(config).optimizer, ["head.w", "table.w"]).values()) == {
+        0.123
+    }
+
+
+def test_the_cosine_schedule_is_pytorchs():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    for number in range(1, 11):
+        assert lr_factor("cosine", number, 10) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize(("kind", "momentum"), [("AdamW", 0), ("SGD", 0.9)])
+def test_each_round_starts_a_fresh_optimizer_of_pytorchs(make_loop, kind, momentum):
+    loop = make_loop(
+        *("backbone=mlp", "clients=1", f"optimizer={kind.lower()}", f"momentum={momentum}"),
+        *("lr=0.01", "weight_decay=0.1", "clip=null", "batch_size=4", "schedule=cosine"),
+    )
+    site, network = loop.backend.site, copy.deepcopy(loop.model.network)
+    (rows,) = site.clients.values()
+    for number, lr in ((1, 0.01), (2, 0.005)):
+        options = {"momentum": momentum} if momentum else {}
+        optimizer = getattr(torch.optim, kind)(
+            network.parameters(), lr, weight_decay=0.1, **options
+        )
+        seed = derive_seed(0, number, 0)
+        for batch in site.client.loader.training_batches(rows.train, loop.recipe.batches, seed):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(network(batch), batch["targets"]).backward()
+            optimizer.step()
+    weights = loop.advance(loop.advance(loop.start())).weights
+    assert_close(weights, dict(network.named_parameters()), rtol=1e-4, atol=1e-5)
+
+
+def test_select_names_the_measure_that_picks_the_round(make_loop):
+    for select, best in (("loss", 1), ("auc", 3)):
+        loop = make_loop("backbone=mlp", "rounds=4", f"select={select}")
+        scores = iter([(0.5, 0.6), (0.9, 0.8), (0.8, 0.8), (0.6, 0.7)])
+        loop.evaluate = lambda *_, s=scores: dict(zip(("loss", "auc"), next(s), strict=True))
+        state = loop.start()
+        while not loop.finished(state):
+            state = loop.advance(state)
+        assert state.best_round == best
 
 
 def test_a_new_method_needs_only_a_subclass(make_loop):
-    class Stubborn(aggregators.Aggregator, frozen=True):
-        def step(self, now, mean, kept):
-            return {name: now.weights[name] for name in mean}, {}
+    class Stubborn(Aggregator):
+        def server_update(self, mean, context):
+            return context.weights, {}
 
-    base = make_loop("backbone=mlp")
-    method = aggregators.choose(msgspec.structs.replace(base.config, agg={"name": "stubborn"}))
-    loop = Loop(base.config, method, base.model, base.federation)
+    loop = make_loop("backbone=mlp", aggregator=Stubborn())
     start = loop.start()
-    assert isinstance(method, Stubborn)
     assert_close(loop.advance(start).weights, start.weights)
+
+
+def test_a_method_that_forgets_a_parameter_is_told_which(make_loop):
+    class Forgetful(Aggregator):
+        def server_update(self, mean, context):
+            return {name: t for name, t in mean.items() if name != "table.0.bias"}, {}
+
+    loop = make_loop("backbone=mlp", aggregator=Forgetful())
+    with pytest.raises(ConfigError, match=r"Forgetful.*table\.0\.bias"):
+        loop.advance(loop.start())
+
+
+@pytest.mark.parametrize("split", ["none", "stage2"])
+def test_the_users_loss_is_the_one_that_trains(make_loop, split):
+    loop = make_loop(f"split={split}", "weight_decay=0", rows=4, loss=lambda x, y: 0 * x.sum() + 7)
+    start = loop.start()
+    state = loop.advance(start)
+    assert state.history[0]["train_loss"] == 7
+    assert all(torch.equal(state.weights[k], start.weights[k]) for k in loop.model.parameters)
+
+
+def test_training_leaves_the_global_generator_as_it_was(make_loop):
+    loop, before = make_loop("backbone=mlp"), torch.get_rng_state()
+    loop.advance(loop.start())
+    assert torch.equal(torch.get_rng_state(), before)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from fedad.config import STAGES
 from fedad.models.tensors import size_in_bytes
 from fedad.seeds import derive_seed
-from fedad.training.wire import Wire
+from fedad.training.codec import ActivationCodec
 
 
 def same(one, other):
@@ -57,16 +57,16 @@ def test_a_round_equals_a_plain_pytorch_loop(make_loop, split, kind):
         *("weight_decay=0.01", "image_size=64", "oversample=false"),
         rows=8,
     )
-    simulation, start = loop.federation, loop.start()
+    site, start = loop.backend.site, loop.start()
     network = copy.deepcopy(loop.model.network)
     named = dict(network.named_parameters())
     sides = [[named[k] for k in side.parameters] for side in (loop.model.client, loop.model.server)]
     optimizer = getattr(torch.optim, kind)(network.parameters(), lr=lr, weight_decay=0.01)
-    (share,) = simulation.shares.values()
-    store, seed = simulation.client.store, derive_seed(0, 1, 0)
-    for batch in store.training_batches(share.train, loop.config, seed):
+    (share,) = site.clients.values()
+    store, seed = site.client.loader, derive_seed(0, 1, 0)
+    for batch in store.training_batches(share.train, loop.recipe.batches, seed):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(network(batch), batch["labels"])
+        loss = torch.nn.functional.cross_entropy(network(batch), batch["targets"])
         penalty = sum((named[k] - start.weights[k]).square().sum() for k in named)
         (loss + 50 / 2 * penalty).backward()
         for side in filter(None, sides):
@@ -81,7 +81,7 @@ def test_a_round_equals_a_plain_pytorch_loop(make_loop, split, kind):
 
 def crossings(loop):
     """Every tensor that reaches the server half in a round."""
-    server, seen = loop.federation.server, []
+    server, seen = loop.backend.server, []
 
     def spy(method):
         def call(packet, *rest):
@@ -125,7 +125,7 @@ def test_quantisation_is_within_half_a_step_of_each_sample(seed):
     random = torch.Generator().manual_seed(seed)
     maps = torch.randn(3, 4, 5, 5, generator=random)
     maps *= torch.tensor([1e-6, 1.0, 0.0]).view(3, 1, 1, 1)
-    wire = Wire(quantize=True, dtype=torch.float32)
+    wire = ActivationCodec(quantize=True, dtype=torch.float32)
     packet = wire.pack({"maps": maps})
     assert size_in_bytes(packet) == maps.numel() + 3 * 8
     for restored, sample in zip(wire.unpack(packet)["maps"], maps, strict=True):
@@ -140,16 +140,16 @@ def test_quantised_training_sends_a_quarter_and_stays_close(train, device):
 
 def test_v2_passes_one_server_half_on_in_a_seeded_order(make_loop):
     loop = make_loop("splitfed=v2", "clients=3", rows=4)
-    simulation, name = loop.federation, "head.image.1.weight"
-    train_client, turns = simulation.client.train, []
+    site, name = loop.backend.site, "head.image.1.weight"
+    train_client, turns = site.client.train, []
 
-    def spy(task, rows):
+    def spy(*arguments):
         before = loop.model.state[name].clone()
-        update = train_client(task, rows)
-        turns.append((task.client, before, loop.model.state[name].clone()))
+        update = train_client(*arguments)
+        turns.append((site.learner.client, before, loop.model.state[name].clone()))
         return update
 
-    simulation.client.train = spy
+    site.client.train = spy
     state = loop.start()
     for _ in range(3):
         state = loop.advance(state)
@@ -157,7 +157,7 @@ def test_v2_passes_one_server_half_on_in_a_seeded_order(make_loop):
         assert torch.equal(left, found)
     assert torch.equal(state.weights[name], turns[-1][2])
     orders = [[client for client, _, _ in turns[i : i + 3]] for i in (0, 3, 6)]
-    assert all(sorted(order) == list(simulation.sizes) for order in orders)
+    assert all(sorted(order) == list(site.clients) for order in orders)
     assert len(set(map(tuple, orders))) > 1
     loop.advance(loop.start())
     assert [client for client, _, _ in turns[9:]] == orders[0]

@@ -15,9 +15,10 @@ from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
 from fedad.data.pixels import row_shape
 from fedad.models.tensors import Tensors
-from fedad.training.batches import Arrays, Store
+from fedad.training.batches import Arrays, BatchLoader
+from fedad.training.driver import participants
 from fedad.training.inputs import reads_features
-from fedad.training.rounds import participants
+from fedad.training.recipe import Recipe
 
 BYTES = ("bytes_cut_up", "bytes_cut_down", "bytes_model")
 _CPU = torch.device("cpu")
@@ -102,20 +103,21 @@ def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[st
     width = 0 if table is None else table.shape[1]
     rehearsal = Rehearsal(config, len(dataset.manifest.classes), width, precision)
     has_image = (cohort.rows["image"] != "").to_numpy()
-    store = Store(Arrays(dataset.labels[:1], has_image[:1], np.empty((1, *shape), "f2")), _CPU)
+    store = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
+    labels, recipe = dataset.labels, Recipe.of(config)
     pixels = np.zeros((len(has_image), shape[0], 1), np.float16)
-    dots = Store(Arrays(dataset.labels, has_image, pixels, table=table), _CPU)
+    dots = BatchLoader(Arrays(has_image, pixels, table=table, targets=labels, strata=labels), _CPU)
     counts, largest = [], dict[bool, Tensors]()
     for rows in training:
-        batches = list(dots.training_batches(rows, config, seed=0))
+        batches = list(dots.training_batches(rows, recipe.batches, seed=0))
         pictured = "image" in batches[0]
         counts.append((sum(map(_size, batches)), len(batches), pictured))
         largest[pictured] = max([*batches, largest.get(pictured, batches[0])], key=_size)
 
     draws = Counter(
-        tuple(sorted(participants(config, len(training), number)))
+        tuple(sorted(participants(recipe.rounds, len(training), number)))
         for number in range(1, config.rounds + 1)
     )
     shares = {who: count / config.rounds for who, count in draws.items()}
@@ -132,16 +134,16 @@ def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[st
 
 
 def _size(batch: Tensors) -> int:
-    return len(batch["labels"])
+    return len(batch["person"])
 
 
-def _full_size(batch: Tensors, config: Config, store: Store, rehearsal: Rehearsal) -> Tensors:
+def _full_size(batch: Tensors, config: Config, store: BatchLoader, rehearsal: Rehearsal) -> Tensors:
     """Put back what a network reads in place of each one-pixel picture."""
     assert store.arrays.pictures is not None
     batch, size = dict(batch), _size(batch)
     if batch.pop("image", None) is None:
         return batch
-    if reads_features(config):
+    if reads_features(Recipe.of(config)):
         width = len(rehearsal.network.head.center)
         return batch | {"features": torch.empty(size, width, device="meta")}
     return batch | {"image": torch.empty(size, 1, *store.arrays.pictures.shape[2:], device="meta")}

@@ -21,8 +21,8 @@ from fedad.errors import ConfigError
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.wording import count
 from fedad.seeds import digest
-from fedad.training import aggregators
 from fedad.training.hardware import Hardware
+from fedad.training.recipe import Recipe
 
 _TRAFFIC = dict(zip(costs.BYTES, ("cut, up", "cut, down", "model"), strict=True))
 
@@ -32,7 +32,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
         raise ConfigError(f"backbone={config.backbone.name} has no image stages to cut")
     if config.setting != "federated":
         raise ConfigError(f"setting={config.setting} has no server: use setting=federated")
-    aggregators.choose(config)
+    Recipe.of(config)
     precision = Hardware.choose(config).precision
     dataset = _without_pixels(config)
     estimates = costs.estimate(config, dataset, precision, ("none", *STAGES))

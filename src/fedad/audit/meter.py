@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedad.training.server import Server
+from fedad.training.server_half import ServerHalf
 
 
 class Memory(TorchDispatchMode):
@@ -43,7 +43,7 @@ class Memory(TorchDispatchMode):
 class MeteredLink:
     """Passes each call on to the server, and books the work done meanwhile to the server."""
 
-    def __init__(self, server: Server, flops: FlopCounterMode, memory: Memory) -> None:
+    def __init__(self, server: ServerHalf, flops: FlopCounterMode, memory: Memory) -> None:
         self.server, self.flops, self.memory = server, flops, memory
         self.server_flops = self.round_trips = 0
 

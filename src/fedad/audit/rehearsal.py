@@ -1,7 +1,6 @@
 """A training step on tensors that have shapes and no values, run by the code that trains."""
 
 import copy
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -15,14 +14,18 @@ from fedad.config import Config
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
-from fedad.models.tensors import Tensors
-from fedad.training import aggregators
-from fedad.training.batches import Store
+from fedad.models.tensors import Tensors, prefixed
+from fedad.objectives import Classification
+from fedad.training.aggregator import ServerContext
+from fedad.training.batches import BatchLoader
 from fedad.training.client import Client
 from fedad.training.hardware import Hardware
-from fedad.training.messages import Task, Update
-from fedad.training.rounds import Loop
-from fedad.training.server import Link, Server
+from fedad.training.learner import Learner
+from fedad.training.recipe import Recipe
+from fedad.training.requests import Train
+from fedad.training.server_half import Link, ServerHalf
+
+_ONE_CLIENT = Train(1, {"client": 0}, 1.0, scans=None, clients=1, loss_scale=1.0, keep=())
 
 
 @dataclass(frozen=True)
@@ -59,64 +62,61 @@ class Rehearsal:
         tensors = [*self.network.parameters(), *self.network.buffers()]
         self.twin = copy.deepcopy(self.network, {id(t): self.fake.from_tensor(t) for t in tensors})
 
-    def step(self, config: Config, store: Store, batch: Tensors) -> Step:
+    def step(self, config: Config, store: BatchLoader, batch: Tensors) -> Step:
         """`batch` and `store` matter only by their shapes."""
-        federation = _OneStep(self, config, store, batch)
-        loop = Loop(
-            config,
-            federation.method,
-            SplitModel(self.network, config.split, config.u_shaped),
-            federation,
-        )
-        row = loop.advance(loop.start()).history[0]
-        return replace(federation.step, bytes_model=row["bytes_model"])
-
-
-class _OneStep:
-    """A `Federation` of one client with one batch."""
-
-    step: Step
-
-    def __init__(self, rehearsal: Rehearsal, config: Config, store: Store, batch: Tensors) -> None:
-        self.fake, self.batch = rehearsal.fake, batch
-        self.sizes = {"client": len(batch["labels"])}
-        self.method = method = aggregators.choose(config)
+        recipe = Recipe.of(config)
+        model = SplitModel(self.network, config.split, config.u_shaped)
         with self.fake:
-            self.model = model = SplitModel(rehearsal.twin, config.split, config.u_shaped)
-            self.server = Server(model, method, config, rehearsal.hardware)
-            self.link = MeteredLink(self.server, FlopCounterMode(display=False), Memory())
-            link = cast(Link, self.link)
-            self.client = Client(model, method, config, rehearsal.hardware, store, link)
+            twin = SplitModel(self.twin, config.split, config.u_shaped)
+            step = self._measure(twin, recipe, store, batch)
+        learner = self._learner(model, recipe)
+        learner.open(_ONE_CLIENT, _round_start(model, recipe))
+        learner.begin("client")
+        return replace(step, bytes_model=learner.bytes_received(model.server) + learner.end(1, 1.0))
 
-    def train(self, tasks: Iterable[Task]) -> Iterator[Update]:
-        for task in tasks:
-            with self.fake:
-                self.server.begin(task)
-                self.client.learner.begin(task)
-                self.step = self._measure()
-            yield Update(task.client, task.weights, steps=1, loss=0.0)
+    def _learner(self, model: SplitModel, recipe: Recipe) -> Learner:
+        method, optimizer = recipe.aggregator, recipe.optimizer
+        return Learner(model.client, model.norms, method, optimizer, self.hardware)
 
-    def validate(self, weights: Tensors, personal: dict[str, Tensors]) -> dict[str, float | None]:
-        return {"loss": 0.0}
+    def _measure(
+        self, model: SplitModel, recipe: Recipe, store: BatchLoader, like: Tensors
+    ) -> Step:
+        objective = Classification(tuple(map(str, range(model.network.outputs))))
+        server = ServerHalf(model, recipe, objective, self.hardware)
+        learner, memory = self._learner(model, recipe), Memory()
+        link = MeteredLink(server, FlopCounterMode(display=False), memory)
+        client = Client(model, learner, cast(Link, link), store, recipe, objective, self.hardware)
+        for party in (server, learner):
+            party.open(_ONE_CLIENT, _round_start(model, recipe))
+            party.begin("client")
 
-    def _measure(self) -> Step:
-        model, learner, memory = self.model, self.client.learner, self.link.memory
+        def step() -> tuple[int, int]:
+            return client.step({n: torch.empty(t.shape, dtype=t.dtype) for n, t in like.items()})
+
+        step()  # the first step allocates the optimizer's state
+        link.server_flops = link.round_trips = 0
         layers = [*model.network.layers(model.client_stages), *model.client.modules.values()]
         parameters = {parameter for layer in layers for parameter in layer.parameters()}
         buffers = [buffer for layer in layers for buffer in layer.buffers()]
-        moments = [(optimizer.means, optimizer.squares) for optimizer in learner.optimizers]
-        memory.hold([*parameters, buffers, moments, learner.anchors, learner.hints])
-        with self.link.flops, memory:
-            batch = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in self.batch.items()}
-            up, down = self.client.step(batch)
+        moments = learner.optimizer.state if learner.optimizer else []
+        memory.hold([*parameters, buffers, moments, learner.reference])
+        with link.flops, memory:
+            up, down = step()
         return Step(
-            samples=self.sizes["client"],
-            client_flops=self.link.flops.get_total_flops() - self.link.server_flops,
-            server_flops=self.link.server_flops,
+            samples=len(like["person"]),
+            client_flops=link.flops.get_total_flops() - link.server_flops,
+            server_flops=link.server_flops,
             bytes_cut_up=up,
             bytes_cut_down=down,
-            round_trips=self.link.round_trips,
+            round_trips=link.round_trips,
             client_parameters=sum(parameter.numel() for parameter in parameters),
             trained_parameters=sum(p.numel() for p in model.client.parameters.values()),
             client_memory=memory.peak,
         )
+
+
+def _round_start(model: SplitModel, recipe: Recipe) -> Tensors:
+    """What the server sends as a round begins."""
+    parameters = {name: model.state[name] for name in model.parameters}
+    broadcast = recipe.aggregator.broadcast(ServerContext(parameters, {}))
+    return prefixed("weights/", model.state) | prefixed("broadcast/", broadcast)

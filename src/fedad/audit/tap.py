@@ -14,10 +14,10 @@ from fedad.errors import DataError
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
 from fedad.seeds import generator
-from fedad.training.batches import Arrays, Store
+from fedad.training.batches import Arrays, BatchLoader
+from fedad.training.codec import ActivationCodec
 from fedad.training.hardware import Hardware
 from fedad.training.trained import Trained
-from fedad.training.wire import Wire
 
 _MOST_IMAGES = {"train": 2048, "val": 64, "test": 256}
 # The activations of one role at one cut are held in memory.
@@ -58,7 +58,7 @@ class Tap:
         """All that crosses and comes from the image, as the channels of one map per image."""
         maps, done = None, 0
         for batch, signals in self._received(images, cut):
-            joined = self._join(signals, len(batch["labels"]))
+            joined = self._join(signals, len(batch["person"]))
             if maps is None:
                 maps = joined.new_empty(len(images.person), *joined.shape[1:], device="cpu")
             maps[done : done + len(joined)] = joined
@@ -75,8 +75,8 @@ class Tap:
     @torch.no_grad()
     def _received(self, images: Images, cut: str) -> Iterator[tuple[Tensors, Tensors]]:
         model = SplitModel(self.network, cut, self.config.u_shaped)
-        wire = Wire(self.config.quantize, self.hardware.dtype)
-        store = Store(images.arrays, self.hardware.device)
+        wire = ActivationCodec(self.config.quantize, self.hardware.dtype)
+        store = BatchLoader(images.arrays, self.hardware.device)
         for batch in store.inference_batches(np.arange(len(images.person))):
             yield batch, wire.unpack(wire.pack(model.client_forward(batch)[0]))
 
@@ -105,7 +105,6 @@ class Tap:
         samples = samples.sort_values("turn", kind="stable").head(most)
         at = samples.index.to_numpy()
         arrays = Arrays(
-            labels=self.dataset.labels[at],
             has_image=np.ones(len(at), bool),
             pictures=np.array(pictures[at, samples["slice"].to_numpy()])[:, None],
             table=None if self.table is None else self.table[at],

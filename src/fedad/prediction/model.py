@@ -10,11 +10,11 @@ from fedad.config import Config, load
 from fedad.console import progress
 from fedad.data.pixels import Pixels
 from fedad.errors import DataError
+from fedad.objectives import Classification
 from fedad.prediction.cases import Cases
 from fedad.results.run import Run
 from fedad.training import trained as stored
-from fedad.training.batches import Arrays, Store
-from fedad.training.client import pool_slices
+from fedad.training.batches import Arrays, BatchLoader
 from fedad.training.hardware import Hardware
 
 
@@ -40,7 +40,6 @@ class Model:
     def arrays(self, cases: Cases, pixels: Pixels | None) -> Arrays:
         encoder = self.trained.encoder
         return Arrays(
-            labels=np.zeros(len(cases.paths), np.int64),
             has_image=np.array([path is not None for path in cases.paths]),
             pictures=pixels.array if pixels else None,
             table=encoder.transform(cases.features) if encoder else None,
@@ -48,14 +47,14 @@ class Model:
 
     @torch.no_grad()
     def probabilities(self, arrays: Arrays) -> np.ndarray:
-        store, rows = Store(arrays, self.hardware.device), np.arange(len(arrays.labels))
+        store, rows = BatchLoader(arrays, self.hardware.device), np.arange(len(arrays))
         logits = []
         with progress("Predicting", len(rows) * store.slices) as advance:
             for batch in store.inference_batches(rows):
                 logits.append(self.trained.network(batch))
                 for _ in range(len(logits[-1])):
                     advance()
-        return pool_slices(torch.cat(logits), len(rows))
+        return Classification(self.trained.classes).pool_slices(torch.cat(logits), len(rows))
 
 
 def _require_finished(run: Run) -> None:

@@ -13,7 +13,7 @@ from fedad.data.contact_sheet import picture
 from fedad.files import atomic
 from fedad.prediction.gradcam import evidence
 from fedad.prediction.model import Model
-from fedad.training.batches import Arrays, Store
+from fedad.training.batches import Arrays, BatchLoader
 
 _SIDE = 320
 _ACROSS = 5
@@ -23,7 +23,7 @@ _OPACITY = 0.65  # where the evidence is strongest
 
 def save(folder: Path, model: Model, arrays: Arrays, table: pd.DataFrame) -> list[str]:
     """The path of each row's picture; empty for a row without an image."""
-    store, paths = Store(arrays, model.hardware.device), [""] * len(table)
+    store, paths = BatchLoader(arrays, model.hardware.device), [""] * len(table)
     rows = np.flatnonzero(arrays.has_image)
     with progress("Drawing Grad-CAM", len(rows)) as advance:
         for row in rows:

@@ -1,1 +1,4 @@
-"""Batches, the client and server pair, aggregation and the round loop."""
+"""The one engine behind simulation and deployment.
+
+A `Driver` sends requests through a `Backend` to each `Site`, and sees only the sum of the answers.
+"""

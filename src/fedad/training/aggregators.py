@@ -1,103 +1,54 @@
-"""The federated methods. A new one is a subclass here and a file in `conf/agg/`."""
+"""The federated methods that fedad ships. Each has a file in `conf/agg/`."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any
 
-import msgspec
 import torch
-from msgspec import Meta, Struct
+from msgspec import Meta
 from torch import Tensor
 
-from fedad.config import Config
 from fedad.config.section import NonNegative, Positive, Share
 from fedad.errors import ConfigError
-from fedad.models.tensors import Tensors
-from fedad.training.messages import Update
+from fedad.models.tensors import Tensors, prefixed
+from fedad.training.aggregator import Aggregator, ClientContext, ServerContext
+from fedad.training.settings import OptimizerSettings
 
 
 @dataclass(frozen=True)
-class Round:
-    """What the server knows as a round begins. Methods read it and never change it."""
-
-    weights: Tensors
-    rates: dict[str, float]  # names the parameters, as opposed to BatchNorm's statistics
-    shares: dict[str, float]  # each client's weight in an average over all clients
-    memory: Tensors  # what `step` last returned
-    kept: dict[str, Tensors]  # what `keep` last returned, by client
-    norms: frozenset[str] = frozenset()  # the names of BatchNorm's tensors
-
-
-class Aggregator(Struct, frozen=True, forbid_unknown_fields=True):
-    """A method's settings are its fields. Each hook's default is what FedAvg does.
-
-    Only parameters pass through `terms` and `step`. BatchNorm's statistics are always plainly
-    averaged, since momentum would turn variances negative.
-    """
-
-    corrects: ClassVar[bool] = False  # whether `correct` needs calling
-
-    def check(self, config: Config) -> None:
-        """Refuse settings that break the method's assumptions."""
-
-    def personal(self, kept: Tensors) -> Tensors:
-        """The tensors that a client trains and predicts with, in place of the global ones."""
-        return {}
-
-    def hints(self, now: Round, client: str) -> Tensors:
-        """A tensor per parameter, or none, for the client's `correct`."""
-        return {}
-
-    def correct(
-        self, grads: list[Tensor], values: list[Tensor], anchors: list[Tensor], hints: list[Tensor]
-    ) -> None:
-        """At the client, change a step's gradients in place. `anchors` are the round's start."""
-
-    def keep(self, now: Round, update: Update) -> Tensors:
-        """What to remember about this client."""
-        return {}
-
-    def terms(self, now: Round, update: Update) -> Tensors:
-        """What to average over the round's clients."""
-        return {name: update.weights[name] for name in now.rates}
-
-    def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
-        """The next global parameters, and what to remember for the next round."""
-        return mean, {}
-
-
-class FedAvg(Aggregator, frozen=True):
+class FedAvg(Aggregator):
     """McMahan et al. 2017."""
 
 
-class FedProx(Aggregator, frozen=True):
+@dataclass(frozen=True)
+class FedProx(Aggregator):
     """Li et al. 2020: the local loss gains mu / 2 * |w - w_global|^2."""
 
     mu: NonNegative
-    corrects: ClassVar[bool] = True
 
-    def correct(
-        self, grads: list[Tensor], values: list[Tensor], anchors: list[Tensor], hints: list[Tensor]
-    ) -> None:
-        torch._foreach_add_(grads, torch._foreach_sub(values, anchors), alpha=self.mu)
+    def correct(self, grads: Tensors, weights: Tensors, reference: Tensors) -> None:
+        drift = torch._foreach_sub([weights[n] for n in grads], [reference[n] for n in grads])
+        torch._foreach_add_(list(grads.values()), drift, alpha=self.mu)
 
 
-class FedAvgM(Aggregator, frozen=True):
+@dataclass(frozen=True)
+class FedAvgM(Aggregator):
     """Hsu et al. 2019, with the momentum damped by 1 - beta as in Mantegazine et al., Alg. 2."""
 
     beta: Share
     server_lr: Positive
 
-    def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
+    def server_update(self, mean: Tensors, context: ServerContext) -> tuple[Tensors, Tensors]:
         weights, velocity = {}, {}
-        for name, averaged in mean.items():
-            change = averaged - now.weights[name]
-            velocity[name] = self.beta * now.memory.get(name, 0.0) + (1 - self.beta) * change
+        for name, old in context.weights.items():
+            change = mean[name] - old
+            velocity[name] = self.beta * context.state.get(name, 0.0) + (1 - self.beta) * change
             # Taken from the mean rather than the old weights, so that beta = 0 is exactly FedAvg.
-            weights[name] = averaged + (self.server_lr * velocity[name] - change)
+            weights[name] = mean[name] + (self.server_lr * velocity[name] - change)
         return weights, velocity
 
 
-class FedAdam(Aggregator, frozen=True):
+@dataclass(frozen=True)
+class FedAdam(Aggregator):
     """Reddi et al. 2021, Alg. 2: no bias correction, and the second moment starts at tau^2."""
 
     server_lr: Positive
@@ -108,116 +59,112 @@ class FedAdam(Aggregator, frozen=True):
     def second_moment(self, old: Tensor | float, square: Tensor) -> Tensor:
         return (1 - self.beta2) * square + self.beta2 * old
 
-    def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
+    def server_update(self, mean: Tensors, context: ServerContext) -> tuple[Tensors, Tensors]:
         weights: Tensors = {}
-        memory: Tensors = {}
-        for name, averaged in mean.items():
-            change = averaged - now.weights[name]
-            first = self.beta1 * now.memory.get(f"m.{name}", 0.0) + (1 - self.beta1) * change
-            old = now.memory.get(f"v.{name}", self.tau * self.tau)
-            second = self.second_moment(old, change.square())
-            weights[name] = now.weights[name] + self.server_lr * first / (second.sqrt() + self.tau)
-            memory |= {f"m.{name}": first, f"v.{name}": second}
-        return weights, memory
+        moments: Tensors = {}
+        for name, old in context.weights.items():
+            change = mean[name] - old
+            first = self.beta1 * context.state.get(f"m.{name}", 0.0) + (1 - self.beta1) * change
+            previous = context.state.get(f"v.{name}", self.tau * self.tau)
+            second = self.second_moment(previous, change.square())
+            weights[name] = old + self.server_lr * first / (second.sqrt() + self.tau)
+            moments |= {f"m.{name}": first, f"v.{name}": second}
+        return weights, moments
 
 
-class FedYogi(FedAdam, frozen=True):
+@dataclass(frozen=True)
+class FedYogi(FedAdam):
     """Reddi et al. 2021, Alg. 2: FedAdam with an additive second moment."""
 
     def second_moment(self, old: Tensor | float, square: Tensor) -> Tensor:
         return (1 - self.beta2) * square * (square - old).sign() + old
 
 
-class FedNova(Aggregator, frozen=True):
+@dataclass(frozen=True)
+class FedNova(Aggregator):
     """Wang et al. 2020: average each client's change per step, then take the mean step count."""
 
-    def check(self, config: Config) -> None:
-        _require_sgd(config)
+    def check(self, settings: OptimizerSettings) -> None:
+        _require_plain_sgd("fednova", settings)
 
-    def terms(self, now: Round, update: Update) -> Tensors:
-        steps = max(update.steps, 1)  # fp16 can skip every step
-        per_step = {name: (update.weights[name] - now.weights[name]) / steps for name in now.rates}
-        return per_step | {"steps": torch.tensor(float(update.steps))}
+    def client_update(self, weights: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
+        steps = max(context.steps, 1)  # fp16 can skip every step
+        per_step = {name: (weights[name] - context.start[name]) / steps for name in context.rates}
+        return per_step | {"steps": torch.tensor(float(context.steps))}, {}
 
-    def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
-        return {name: now.weights[name] + mean["steps"] * mean[name] for name in now.rates}, {}
+    def server_update(self, mean: Tensors, context: ServerContext) -> tuple[Tensors, Tensors]:
+        return {name: old + mean["steps"] * mean[name] for name, old in context.weights.items()}, {}
 
 
-class Scaffold(Aggregator, frozen=True):
-    """Karimireddy et al. 2020, Alg. 1 with option II. `kept` holds each c_i, and `memory` c."""
+@dataclass(frozen=True)
+class Scaffold(Aggregator):
+    """Karimireddy et al. 2020, Alg. 1 with option II.
+
+    The states are the control variates: c at the server, and c_i at each client.
+    """
 
     server_lr: Positive
-    corrects: ClassVar[bool] = True
 
-    def check(self, config: Config) -> None:
-        _require_sgd(config)
-        if config.clip is not None:
+    def check(self, settings: OptimizerSettings) -> None:
+        _require_plain_sgd("scaffold", settings)
+        if settings.clip is not None:
             raise ConfigError("agg=scaffold reads gradients off unclipped steps: set clip=null")
 
-    def hints(self, now: Round, client: str) -> Tensors:
-        own = now.kept.get(client, {})
-        zero = torch.zeros_like
-        return {
-            name: now.memory.get(name, zero(now.weights[name])) - own.get(name, 0.0)
-            for name in now.rates
-        }
+    def broadcast(self, context: ServerContext) -> Tensors:
+        return context.state or {name: torch.zeros_like(w) for name, w in context.weights.items()}
 
-    def correct(
-        self, grads: list[Tensor], values: list[Tensor], anchors: list[Tensor], hints: list[Tensor]
-    ) -> None:
-        torch._foreach_add_(grads, hints)
+    def reference(self, context: ClientContext) -> Tensors:
+        """c - c_i."""
+        return {n: context.broadcast[n] - context.state.get(n, 0.0) for n in context.rates}
 
-    def keep(self, now: Round, update: Update) -> Tensors:
-        if not update.steps:
-            return now.kept.get(update.client, {})
-        control = {}
-        for name, hint in self.hints(now, update.client).items():
-            moved = now.weights[name] - update.weights[name]
-            # A client without images never steps the image layers: their gradient there is zero.
-            control[name] = (moved / (update.steps * now.rates[name]) - hint) * moved.any()
-        return control
+    def correct(self, grads: Tensors, weights: Tensors, reference: Tensors) -> None:
+        torch._foreach_add_(list(grads.values()), [reference[name] for name in grads])
 
-    def step(self, now: Round, mean: Tensors, kept: dict[str, Tensors]) -> tuple[Tensors, Tensors]:
-        weights = {name: now.weights[name].lerp(mean[name], self.server_lr) for name in mean}
-        # The paper's running update of c keeps it equal to this mean of all the clients' c_i.
-        control = {name: torch.zeros_like(tensor) for name, tensor in mean.items()}
-        for client, share in now.shares.items():
-            for name, own in kept.get(client, {}).items():
-                control[name].add_(own, alpha=share)
+    def client_update(self, weights: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
+        control, change = {}, {}
+        for name, correction in self.reference(context).items():
+            moved = context.start[name] - weights[name]
+            old = context.state.get(name, torch.zeros_like(moved))
+            control[name] = old  # if fp16 skipped every step
+            if context.steps:
+                gradient = moved / (context.steps * context.rates[name]) - correction
+                # A client without images never steps the image layers: its gradient there is 0.
+                control[name] = gradient * moved.any()
+            change[name] = control[name] - old
+        return {name: weights[name] for name in control} | prefixed("control/", change), control
+
+    def server_update(self, mean: Tensors, context: ServerContext) -> tuple[Tensors, Tensors]:
+        weights, control = {}, {}
+        for name, old in context.weights.items():
+            weights[name] = old.lerp(mean[name], self.server_lr)
+            change = context.participation * mean[f"control/{name}"]
+            control[name] = context.state.get(name, 0.0) + change
         return weights, control
 
 
-class FedBN(Aggregator, frozen=True):
+@dataclass(frozen=True)
+class FedBN(Aggregator):
     """Li et al. 2021: each client keeps its own BatchNorm layers.
 
     Their average serves only a site that has not trained.
     """
 
-    def personal(self, kept: Tensors) -> Tensors:
-        return kept
+    def personal(self, client_state: Tensors) -> Tensors:
+        return client_state
 
-    def keep(self, now: Round, update: Update) -> Tensors:
-        return {name: update.weights[name].clone() for name in now.weights if name in now.norms}
-
-
-def choose(config: Config) -> Aggregator:
-    """The subclass of `Aggregator` whose lower-case name is `agg.name`, with its settings."""
-    kinds = Aggregator.__subclasses__()
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    methods = {kind.__name__.lower(): kind for kind in kinds}
-    settings = dict(config.agg)
-    name = str(settings.pop("name"))
-    if name not in methods:
-        raise ConfigError(f"agg.name={name} is none of {', '.join(sorted(methods))}")
-    try:
-        method = msgspec.convert(settings, methods[name])
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"agg={name}: {error}".replace("$.", "agg.")) from None
-    method.check(config)
-    return method
+    def client_update(self, weights: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
+        update, _ = super().client_update(weights, context)
+        return update, {name: tensor for name, tensor in weights.items() if name in context.norms}
 
 
-def _require_sgd(config: Config) -> None:
-    if config.optimizer != "sgd":
-        raise ConfigError(f"agg={config.agg['name']} assumes local SGD: set optimizer=sgd")
+BY_NAME: dict[str, Any] = {
+    kind.__name__.lower(): kind
+    for kind in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedNova, Scaffold, FedBN)
+}
+
+
+def _require_plain_sgd(name: str, settings: OptimizerSettings) -> None:
+    if settings.optimizer != "sgd":
+        raise ConfigError(f"agg={name} assumes local SGD: set optimizer=sgd")
+    if settings.momentum:
+        raise ConfigError(f"agg={name} assumes SGD without momentum: set momentum=0")

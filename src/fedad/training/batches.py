@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedad.config import Config
 from fedad.data.cohort import oversample
 from fedad.models.tensors import Tensors
 from fedad.seeds import derive_seed, generator
+from fedad.training.settings import BatchSettings
 
 _HOST_RESIDENT_BYTES = 256 * 2**20
 _GPU_RESIDENT_SHARE = 0.4  # of the free memory; the rest is for activations
@@ -22,43 +22,56 @@ _INFERENCE_VALUES = {"cpu": 2**20, "cuda": 2**23}  # per batch
 class Arrays:
     """What a model reads, with a row per scan. `pictures` is shaped (rows, slices, ...)."""
 
-    labels: np.ndarray
     has_image: np.ndarray
     pictures: np.ndarray | None = None
     kind: str = "image"  # or "features", when the pictures have been through a frozen trunk
     table: np.ndarray | None = None
+    # Only training needs these.
+    targets: np.ndarray | None = None
+    person: np.ndarray | None = None  # a number per person
+    strata: np.ndarray | None = None  # the groups that oversampling evens out
+
+    def __len__(self) -> int:
+        return len(self.has_image)
 
 
-class Store:
+class BatchLoader:
     """Serves batches of samples. A sample is one slice of one row.
 
+    A batch has its samples' `person` and `targets`, and the inputs that `Network` describes.
     The pictures live on the device if they fit. Otherwise they stay in their memory-mapped file.
     """
 
     def __init__(self, arrays: Arrays, device: torch.device) -> None:
         self.arrays = arrays
         self.device = device
-        self.columns = {"labels": torch.tensor(arrays.labels, device=device)}
+        person = np.arange(len(arrays)) if arrays.person is None else arrays.person
+        self.columns = {"person": torch.tensor(person, device=device)}
+        if arrays.targets is not None:
+            self.columns["targets"] = torch.tensor(arrays.targets, device=device)
         if arrays.table is not None:
             self.columns["table"] = torch.tensor(arrays.table, device=device)
         if arrays.pictures is not None and not arrays.has_image.all():
             self.columns["has_image"] = torch.tensor(arrays.has_image, device=device).float()
         self.slices = 1 if arrays.pictures is None else arrays.pictures.shape[1]
         self.resident = None
-        if arrays.pictures is not None and arrays.pictures.nbytes <= _room(device):
+        if arrays.pictures is not None and arrays.pictures.nbytes <= _resident_limit(device):
             self.resident = torch.from_numpy(arrays.pictures).flatten(0, 1).to(device)
 
-    def training_batches(self, rows: np.ndarray, config: Config, seed: int) -> Iterator[Tensors]:
+    def training_batches(
+        self, rows: np.ndarray, settings: BatchSettings, seed: int
+    ) -> Iterator[Tensors]:
         """All the batches of one client's round."""
-        if config.oversample:
-            rows = rows[oversample(self.arrays.labels[rows], derive_seed(seed, "oversample"))]
+        if settings.oversample and self.arrays.strata is not None:
+            rows = rows[oversample(self.arrays.strata[rows], derive_seed(seed, "oversample"))]
         random = generator(seed, "batches")
         samples = self._samples(rows, random)
-        if len(samples) == 1:  # BatchNorm needs two, and twins have the gradient of one
+        # Duplicate a lone sample: BatchNorm needs two, and the mean gradient is unchanged.
+        if len(samples) == 1:
             samples = samples.repeat(2, axis=0)
         # A last batch of one joins the batch before it.
-        bounds = range(config.batch_size, len(samples) - 1, config.batch_size)
-        for _ in range(config.local_epochs):
+        bounds = range(settings.batch_size, len(samples) - 1, settings.batch_size)
+        for _ in range(settings.local_epochs):
             yield from self._batches(rows, random.permutation(samples), list(bounds))
 
     def inference_batches(self, rows: np.ndarray) -> Iterator[Tensors]:
@@ -115,7 +128,7 @@ class Store:
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
 
-def _room(device: torch.device) -> float:
+def _resident_limit(device: torch.device) -> float:
     if device.type == "cpu":
         return _HOST_RESIDENT_BYTES
     return torch.cuda.mem_get_info(device)[0] * _GPU_RESIDENT_SHARE

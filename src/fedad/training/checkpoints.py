@@ -1,4 +1,4 @@
-"""Running a loop to its end so that it can be stopped at any moment and resumed."""
+"""Running a driver to its end so that it can be stopped at any moment and resumed."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,46 +10,42 @@ import torch
 from fedad.console import progress, say
 from fedad.models import tensors
 from fedad.models.tensors import Tensors, place, prefixed, under
-from fedad.training.rounds import Loop, State
+from fedad.training.driver import Driver, State
 
 History = Sequence[dict[str, Any]]
 
 
 def fit(
-    loop: Loop, folder: Path, record: Callable[[History], None], title: str = "Round"
+    driver: Driver, folder: Path, record: Callable[[History], None], title: str = "Round"
 ) -> tuple[State, History]:
-    """The state after the round with the lowest validation loss, and the history of all rounds.
+    """The state after the best round by the validation measure, and the history of all rounds.
 
     Each round is written to `folder`, and passed to `record`, while the next one trains.
     """
-    device = next(iter(loop.model.state.values())).device
+    device = next(iter(driver.model.state.values())).device
     if stored := sorted(folder.glob("round-*.safetensors")):
         state = _read(stored[-1], device)
         say(f"Resuming after round {state.round}.")
         record(state.history)
     else:
-        state = loop.start()
+        state = driver.start()
 
-    def store(snapshot: Tensors, details: dict[str, Any], best: int) -> None:
+    def store(snapshot: Tensors, details: dict[str, Any]) -> None:
         path = _path(folder, len(details["history"]))
         tensors.write(path, snapshot, details)
-        for old in set(folder.glob("round-*")) - {path, _path(folder, best)}:
+        for old in set(folder.glob("round-*")) - {path, _path(folder, details["best_round"])}:
             old.unlink()
         record(details["history"])
 
     writing: Future[None] | None = None
-
-    def raise_failed_write() -> None:
-        if writing and writing.done():
-            writing.result()
-
-    with ThreadPoolExecutor(1) as writer, progress(title, loop.config.rounds, state.round) as tick:
-        while not loop.finished(state):
-            state = loop.advance(state, between_clients=raise_failed_write)
+    rounds = driver.settings.rounds
+    with ThreadPoolExecutor(1) as writer, progress(title, rounds, state.round) as tick:
+        while not driver.finished(state):
+            state = driver.advance(state)
             if writing:
                 writing.result()
-            writing = writer.submit(store, *_snapshot(state, device), state.best_round)
-            tick(_describe(state.history[-1]))
+            writing = writer.submit(store, *_snapshot(state, device))
+            tick(_describe(state.history[-1], driver.objective.headline))
         if writing:
             writing.result()
 
@@ -64,15 +60,19 @@ def _path(folder: Path, number: int) -> Path:
 
 
 def _snapshot(state: State, device: torch.device) -> tuple[Tensors, dict[str, Any]]:
-    flat = prefixed("weights/", state.weights) | prefixed("memory/", state.memory)
-    for position, own in enumerate(state.kept.values()):
-        flat |= prefixed(f"kept/{position}/", own)
+    """A copy of the state, which an aggregator may change in place while it is being written."""
+    flat = prefixed("weights/", state.weights) | prefixed("server/", state.server_state)
     # Here, so that the writing thread never touches the GPU, nor starts OpenMP threads of its own:
     # once those outnumber the cores, all of them sleep between kernels.
-    flat = {name: t.contiguous().to("cpu", non_blocking=True) for name, t in flat.items()}
+    layout = torch.contiguous_format
+    flat = {
+        name: tensor.to("cpu", non_blocking=True, copy=True, memory_format=layout)
+        for name, tensor in flat.items()
+    }
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return flat, {"loss_scale": state.loss_scale, "kept": [*state.kept], "history": state.history}
+    details = {name: getattr(state, name) for name in ("loss_scale", "best_round", "history")}
+    return flat, details
 
 
 def _read(path: Path, device: torch.device) -> State:
@@ -81,14 +81,12 @@ def _read(path: Path, device: torch.device) -> State:
     return State(
         weights=under("weights/", flat),
         loss_scale=details["loss_scale"],
-        memory=under("memory/", flat),
-        kept={client: under(f"kept/{i}/", flat) for i, client in enumerate(details["kept"])},
+        server_state=under("server/", flat),
         history=tuple(details["history"]),
+        best_round=details["best_round"],
     )
 
 
-def _describe(row: dict[str, Any]) -> str:
-    return (
-        f"train loss {row['train_loss']:.3f}  val loss {row['val_loss']:.3f}  "
-        f"val accuracy {row['val_accuracy']:.3f}"
-    )
+def _describe(row: dict[str, Any], headline: str) -> str:
+    shown = ("train_loss", "val_loss", f"val_{headline}")
+    return "  ".join(f"{n.replace('_', ' ')} {row[n]:.3f}" for n in shown if row[n] is not None)

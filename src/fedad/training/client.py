@@ -1,149 +1,155 @@
-"""The client: local training and prediction on its own rows, with or without a server half."""
+"""A client's local training and prediction, with or without a server half."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedad.config import STAGES, Config
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, size_in_bytes
+from fedad.objectives import Objective
 from fedad.seeds import derive_seed
-from fedad.training.aggregators import Aggregator
 from fedad.training.augment import Augmenter
-from fedad.training.batches import Store
-from fedad.training.graphs import Replayed
+from fedad.training.batches import BatchLoader
+from fedad.training.codec import ActivationCodec
+from fedad.training.graphs import CudaGraphStep
 from fedad.training.hardware import Hardware
 from fedad.training.learner import Learner
-from fedad.training.messages import Task, Update
-from fedad.training.server import Link, Server, gradients_of, propagate
-from fedad.training.wire import Wire
+from fedad.training.recipe import Recipe
+from fedad.training.server_half import Link, ServerHalf, gradients_of, propagate
 
 # The loss scale halves on overflow, and doubles over 2,000 steps without one.
 _SCALE_GROWTH = 2 ** (1 / 2000)
 _LARGEST_SCALE = 2.0**24
 
 
+@dataclass(frozen=True)
+class LocalResult:
+    """How one client's local epochs went."""
+
+    steps: int
+    loss: float  # the mean over the samples seen
+    loss_scale: float
+    bytes_up: int  # across the cut
+    bytes_down: int
+
+
 class Client:
-    """Holds no state between tasks, so one instance can play every client of a simulation."""
+    """Runs the working model on batches. One instance plays every client of a site in turn."""
 
     def __init__(
         self,
         model: SplitModel,
-        method: Aggregator,
-        config: Config,
-        hardware: Hardware,
-        store: Store,
+        learner: Learner,
         link: Link,
+        loader: BatchLoader,
+        recipe: Recipe,
+        objective: Objective,
+        hardware: Hardware,
     ) -> None:
-        self.model, self.config, self.store, self.link = model, config, store, link
-        self.learner = Learner(model.client, method, config, hardware)
-        self.wire = Wire(config.quantize, hardware.dtype)
-        self.generator = torch.Generator(hardware.device)
+        self.model, self.learner, self.link, self.loader = model, learner, link, loader
+        self.objective, self.loss = objective, recipe.loss or objective.loss
+        self.settings, self.device = recipe.batches, hardware.device
+        self.codec = ActivationCodec(recipe.cut.quantize, hardware.dtype)
+        self.generator = torch.Generator(self.device)
         self.augment = None
-        if config.augment.enabled and store.arrays.pictures is not None:
-            sides = store.arrays.pictures.shape[2:]
-            self.augment = Augmenter(config.augment, sides, self.generator)
-        # Kept on the device, so that no step waits for it: loss scale, summed loss, skipped steps.
-        self.tally = torch.zeros(3, device=hardware.device)
-        self.loss_scale, self.summed_loss, self.skipped = self.tally.unbind()
+        if recipe.augment.enabled and loader.arrays.pictures is not None:
+            sides = loader.arrays.pictures.shape[2:]
+            self.augment = Augmenter(recipe.augment, sides, self.generator)
+        # Kept on the device, so that no step waits for it.
+        self.counters = torch.zeros(3, device=self.device)
+        self.loss_scale, self.summed_loss, self.skipped_steps = self.counters.unbind()
 
-        self.step: Callable[[Tensors], tuple[int, int]] = self._step
-        if hardware.device.type == "cuda" and (isinstance(link, Server) or not model.is_split):
-            learners = [self.learner, link.learner] if isinstance(link, Server) else [self.learner]
-            generators = [g for learner in learners for g in learner.generators.values()]
-            self.step = Replayed(self._step, [self.generator, *generators])
+        self.run_step: Callable[[Tensors], tuple[int, int]] = self.step
+        learners = [learner, link.learner] if isinstance(link, ServerHalf) else [learner]
+        in_one_process = isinstance(link, ServerHalf) or not model.is_split
+        # A graph would freeze whatever the user's Python decides anew at each step.
+        if self.device.type == "cuda" and in_one_process and not recipe.has_user_code:
+            generators = [self.generator, *(g for one in learners for g in one.generators.values())]
+            self.run_step = CudaGraphStep(self.step, generators, model.network.zero_grad)
 
-    def train(self, task: Task, rows: np.ndarray) -> Update:
-        """Run the local epochs. The update holds the client's side only."""
-        if not self.model.network.training:
-            self.model.network.train()
-        self.learner.begin(task)
-        self.generator.manual_seed(derive_seed(task.seed, "augment"))
-        self.tally.zero_()
-        self.loss_scale.fill_(task.loss_scale if self.learner.scaled else 1.0)
+    def train(self, rows: np.ndarray, seed: int, loss_scale: float) -> LocalResult:
+        """Run the local epochs on `rows`, from the weights that the learners have loaded."""
+        self.generator.manual_seed(derive_seed(seed, "augment"))
+        # Ordinary dropout, as in a user's network, draws from the global generator.
+        _global_generator(self.device).manual_seed(derive_seed(seed, "layers"))
+        self.counters.zero_()
+        self.loss_scale.fill_(loss_scale if self.learner.scales_loss else 1.0)
         steps = samples = bytes_up = bytes_down = 0
-        for batch in self.store.training_batches(rows, self.config, task.seed):
-            up, down = self.step(batch)
-            steps, samples = steps + 1, samples + len(batch["labels"])
+        for batch in self.loader.training_batches(rows, self.settings, seed):
+            up, down = self.run_step(batch)
+            steps, samples = steps + 1, samples + len(batch["targets"])
             bytes_up, bytes_down = bytes_up + up, bytes_down + down
-        loss_scale, summed_loss, skipped = self.tally.tolist()
-        return Update(
-            client=task.client,
-            weights=self.model.client.state,
+        last_scale, summed_loss, skipped = self.counters.tolist()
+        return LocalResult(
             steps=steps - round(skipped),
             loss=summed_loss / samples,
-            loss_scale=loss_scale if self.learner.scaled else task.loss_scale,
+            loss_scale=last_scale if self.learner.scales_loss else loss_scale,
             bytes_up=bytes_up,
             bytes_down=bytes_down,
         )
 
-    @torch.no_grad()
-    def predict(self, rows: np.ndarray) -> np.ndarray:
-        """Class probabilities under the loaded weights, averaged over each row's slices."""
-        if self.model.network.training:
-            self.model.network.eval()
-        logits = []
-        for batch in self.store.inference_batches(rows):
-            sent, held = self.model.client_forward(batch)
-            signals = held | (self.link.infer(sent) if sent else {})
-            at_client = self.model.head_at_client
-            logits.append(self.model.network.head(signals) if at_client else signals["logits"])
-        return pool_slices(torch.cat(logits), len(rows))
-
-    def _step(self, batch: Tensors) -> tuple[int, int]:
+    def step(self, batch: Tensors) -> tuple[int, int]:
         """Learn from one batch, and return the bytes that went up and down across the cut."""
         if self.augment and "image" in batch:
             batch = batch | {"image": self.augment(batch["image"])}
-        labels = batch["labels"]
+        targets = batch["targets"]
         sent, held = self.model.client_forward(batch)
         wanted = [name for name, signal in sent.items() if signal.requires_grad]
-        packet = self.wire.pack(sent)
+        packet = self.codec.pack(sent)
 
         reply = None
         if not self.model.head_at_client:
-            reply, loss = self.link.learn(packet, wanted, labels, self.loss_scale)
-            up, down = size_in_bytes(packet) + labels.nbytes, 0
+            reply, loss = self.link.learn(packet, wanted, targets, self.loss_scale)
+            up, down = size_in_bytes(packet) + targets.nbytes, 0
         else:
             returned = self.link.forward(packet, wanted) if sent else {}
-            features = self.wire.unpack(returned)
+            features = self.codec.unpack(returned)
             for signal in features.values():
-                signal.requires_grad_(self.config.backbone.frozen != STAGES)
-            loss = self.model.network.head.loss(features | held, labels)
+                signal.requires_grad_(bool(wanted or self.model.server.parameters))
+            loss = self.loss(self.model.network.head(features | held), targets).mean()
             loss.backward(self.loss_scale)
-            gradients = self.wire.pack(gradients_of(features))
+            gradients = self.codec.pack(gradients_of(features))
             if gradients:
                 reply = self.link.backward(gradients, self.loss_scale)
             up, down = size_in_bytes(packet) + size_in_bytes(gradients), size_in_bytes(returned)
         if reply:
-            propagate(sent, self.wire.unpack(reply.gradients))
+            propagate(sent, self.codec.unpack(reply.gradients))
             down += size_in_bytes(reply.gradients)
 
-        norm = self.learner.measure(self.loss_scale)
+        norm = self.learner.gradient_norm(self.loss_scale)
         overflow = self._adapt_scale(norm + reply.norm if reply else norm)
-        self.learner.apply(norm, overflow)
+        self.learner.step(norm, overflow)
         if reply:
-            self.link.apply(overflow)
-        self.summed_loss.add_(loss.detach(), alpha=len(labels))
+            self.link.step(overflow)
+        self.summed_loss.add_(loss.detach(), alpha=len(targets))
         return up, down
+
+    @torch.no_grad()
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        """A prediction for each of `rows`, under the loaded weights."""
+        outputs = []
+        for batch in self.loader.inference_batches(rows):
+            sent, held = self.model.client_forward(batch)
+            signals = held | (self.link.infer(sent) if sent else {})
+            at_client = self.model.head_at_client
+            outputs.append(self.model.network.head(signals) if at_client else signals["outputs"])
+        return self.objective.pool_slices(torch.cat(outputs), len(rows))
 
     def _adapt_scale(self, norms: Tensor) -> Tensor | None:
         """Under fp16, 1 if a gradient overflowed and else 0."""
-        if not self.learner.scaled:
+        if not self.learner.scales_loss:
             return None
         finite = norms.isfinite()
         self.loss_scale.mul_(torch.where(finite, _SCALE_GROWTH, 0.5)).clamp_(max=_LARGEST_SCALE)
         overflow = (~finite).float()
-        self.skipped.add_(overflow)
+        self.skipped_steps.add_(overflow)
         return overflow
 
 
-def pool_slices(logits: Tensor, rows: int) -> np.ndarray:
-    """A row's class probabilities are the mean of its slices'."""
-    return logits.cpu().double().softmax(dim=1).unflatten(0, (rows, -1)).mean(dim=1).numpy()
-
-
-def summed_loss(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """Cross-entropy. The floor keeps a certain mistake finite, and lets NaN through."""
-    return float(-np.log(probabilities[np.arange(len(labels)), labels].clip(1e-300)).sum())
+def _global_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

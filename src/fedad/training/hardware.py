@@ -4,14 +4,24 @@ import ctypes
 import os
 import platform
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
-from fedad.config import Config
+from fedad.config.backbone import Backbone
 from fedad.errors import ConfigError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+class HardwareSettings(Protocol):
+    @property
+    def device(self) -> str: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def backbone(self) -> Backbone: ...
 
 
 @dataclass(frozen=True)
@@ -20,11 +30,11 @@ class Hardware:
     precision: str
 
     @classmethod
-    def choose(cls, config: Config) -> "Hardware":
-        device = _device(config.device)
-        if config.precision != "auto":
-            return cls(device, config.precision)
-        return cls(device, _best_precision(device) if config.backbone.networks else "fp32")
+    def choose(cls, settings: HardwareSettings) -> "Hardware":
+        device = _device(settings.device)
+        if settings.precision != "auto":
+            return cls(device, settings.precision)
+        return cls(device, _best_precision(device) if settings.backbone.networks else "fp32")
 
     @property
     def dtype(self) -> torch.dtype:

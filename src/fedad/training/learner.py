@@ -1,99 +1,155 @@
-"""The optimisation of one side of the cut. Client and server each have their own."""
+"""The training of one side of the cut. The client and the server half each have a `Learner`."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fedad.config import Config
 from fedad.models.heads import Dropout
 from fedad.models.split import Side
-from fedad.models.tensors import Tensors
+from fedad.models.tensors import Tensors, prefixed, size_in_bytes, under
 from fedad.seeds import derive_seed
-from fedad.training.aggregators import Aggregator
+from fedad.training import sums
+from fedad.training.aggregator import Aggregator, ClientContext, overrides
+from fedad.training.batchnorm import debias_bn_stats
+from fedad.training.client_states import ClientStates
 from fedad.training.hardware import Hardware
-from fedad.training.messages import Task
-from fedad.training.optimizer import Optimizer
-from fedad.training.rates import in_table_branch
+from fedad.training.optimizer import LocalOptimizer, learning_rates
+from fedad.training.requests import Evaluate, Train
+from fedad.training.settings import OptimizerSettings
+from fedad.training.sums import Sums
 
 
 class Learner:
-    """Trains a `Side` for one task after another.
+    """Trains a `Side` for one client after another, and sums their updates.
 
-    Every tensor that a step touches is allocated once and then overwritten, and no step reads a
-    value back from the device. That is what lets a step be replayed as a CUDA graph.
+    A round is `open`, then `begin`, the steps and `end` for each client, then `close`. A step is
+    `gradient_norm` and `step`. It only overwrites tensors that exist, and reads nothing back from
+    the device, so that it can be replayed as a CUDA graph.
     """
 
-    def __init__(self, side: Side, method: Aggregator, config: Config, hardware: Hardware) -> None:
-        self.side = side
-        self.method = method
-        self.clip = config.clip
-        self.scaled = hardware.precision == "fp16"
+    def __init__(
+        self,
+        side: Side,
+        norms: frozenset[str],
+        aggregator: Aggregator,
+        settings: OptimizerSettings,
+        hardware: Hardware,
+        folder: Path | None = None,
+    ) -> None:
+        self.side, self.norms, self.aggregator, self.settings = side, norms, aggregator, settings
         self.device = hardware.device
-        self.anchors: Tensors = {}
-        self.hints: Tensors = {}
-        self.grads: Tensors = {}
+        self.scales_loss = hardware.precision == "fp16"
+        self.corrects = overrides(aggregator, "correct")
+        self.stateful = overrides(aggregator, "client_update")
+        self.states = ClientStates(self.device, folder)
+        self.optimizer = LocalOptimizer(side.parameters, settings) if side.parameters else None
+        self.reference: Tensors = {}
         self.generators = {}
         for name, module in side.modules.items():
             if isinstance(module, Dropout):
                 module.generator = self.generators[name] = torch.Generator(self.device)
-        branches: dict[bool, Tensors] = {}
-        for name, parameter in side.parameters.items():
-            branches.setdefault(in_table_branch(name), {})[name] = parameter
-        self.optimizers = [Optimizer(branch, config, self.device) for branch in branches.values()]
 
-    def load(self, weights: Tensors) -> None:
-        _overwrite(self.side.state, weights)
+    def open(self, request: Train | Evaluate, tensors: Tensors) -> None:
+        """Take a request's weights, and the client states that go with them."""
+        self.request = request
+        self.weights = {name: tensors[f"weights/{name}"] for name in self.side.state}
+        self.broadcast = under("broadcast/", tensors)
+        self.total: Sums = {}
+        if self.stateful:
+            self.states.restore(request.round - isinstance(request, Train))
 
-    def begin(self, task: Task) -> None:
-        """Take the task's weights and start with a fresh optimizer."""
-        self.load(task.weights)
-        self.reseed(task)
-        for optimizer in self.optimizers:
-            optimizer.restart(task.rates)
-        if self.method.corrects:
-            self.anchors = _overwrite(self.anchors or self._blanks(), task.weights)
-            if task.hints:
-                self.hints = _overwrite(self.hints or self._blanks(), task.hints)
+    def bytes_received(self, other: Side) -> int:
+        """The size of what the open request sends to each client, if the server holds `other`."""
+        own = {name: t for name, t in self.broadcast.items() if name not in other.state}
+        return size_in_bytes(self.weights) + size_in_bytes(own)
 
-    def reseed(self, task: Task) -> None:
+    def personal(self, client: str | None) -> Tensors:
+        """The tensors that a client uses in place of the global ones."""
+        state = self.states.by_client.get(client) if client else None
+        return self.aggregator.personal(state) if state else {}
+
+    def begin(self, client: str | None) -> None:
+        """Load a client's weights, or for None the global ones. Training starts afresh."""
+        start = self.weights | self.personal(client)
+        _overwrite(self.side.state, start)
+        if client is None or not isinstance(self.request, Train):
+            return
+        self.client = client
+        self.context = ClientContext(
+            start=start,
+            rates=learning_rates(self.settings, self.side.parameters, self.request.lr_factor),
+            broadcast=self.broadcast,
+            state=self.states.by_client.get(client, {}),
+            norms=self.norms,
+        )
+        self.reseed(self.request.seeds[client])
+        if self.optimizer:
+            self.optimizer.reset(self.request.lr_factor)
+        if self.corrects:
+            reference = self.aggregator.reference(self.context)
+            for name in reference.keys() - self.reference.keys():
+                self.reference[name] = torch.empty_like(reference[name])
+            _overwrite({name: self.reference[name] for name in reference}, reference)
+
+    def reseed(self, seed: int) -> None:
         for name, generator in self.generators.items():
-            generator.manual_seed(derive_seed(task.seed, name))
+            generator.manual_seed(derive_seed(seed, name))
 
     @torch.no_grad()
-    def measure(self, loss_scale: Tensor) -> Tensor:
+    def gradient_norm(self, loss_scale: Tensor) -> Tensor:
         """After a backward pass: unscale and correct the gradients, and return their norm."""
         parameters = self.side.parameters
-        self.grads = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
-        grads = list(self.grads.values())
-        if not grads:
+        grads = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
+        if grads and self.scales_loss:
+            torch._foreach_div_(list(grads.values()), loss_scale)
+        if grads and self.corrects:
+            self.aggregator.correct(grads, parameters, self.reference)
+        if not grads or (self.settings.clip is None and not self.scales_loss):
             return torch.zeros_like(loss_scale)
-        if self.scaled:
-            torch._foreach_div_(grads, loss_scale)
-        if self.method.corrects:
-            anchors = [self.anchors[name] for name in self.grads]
-            hints = [self.hints[name] for name in self.grads] if self.hints else []
-            self.method.correct(grads, [parameters[name] for name in self.grads], anchors, hints)
-        if self.clip is None and not self.scaled:
-            return torch.zeros_like(loss_scale)
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(grads.values()))))
 
-    def apply(self, norm: Tensor, overflow: Tensor | None) -> None:
-        """Take the step, unless fp16 overflowed on either side of the cut."""
-        # The optimizer divides as it goes, which saves clipping a pass over the gradients.
-        divisor = None if self.clip is None else norm.add(1e-6).div_(self.clip).clamp_min_(1)
-        for optimizer in self.optimizers:
-            optimizer.step(self.grads, divisor, overflow)
-        for name in self.grads:
-            self.side.parameters[name].grad = None
-        self.grads = {}
+    def step(self, norm: Tensor, overflow: Tensor | None) -> None:
+        """Clip and step, unless fp16 overflowed on either side of the cut."""
+        if self.optimizer:
+            # The optimizer divides as it goes, which saves clipping a pass over the gradients.
+            clip = self.settings.clip
+            divisor = None if clip is None else norm.add(1e-6).div_(clip).clamp_min_(1)
+            self.optimizer.step(divisor, overflow)
+        self.zero_grad()
 
-    def _blanks(self) -> Tensors:
-        return {name: torch.empty_like(p) for name, p in self.side.parameters.items()}
+    def zero_grad(self) -> None:
+        for parameter in self.side.parameters.values():
+            parameter.grad = None
+
+    def trained(self) -> Tensors:
+        """The side's tensors after local training, mostly as views of the working model."""
+        return self.side.state | debias_bn_stats(self.side, self.context.start)
+
+    @torch.no_grad()
+    def end(self, steps: int, share: float) -> int:
+        """Add the client's update to the round's sum, and return its size in bytes."""
+        trained = self.trained()
+        buffers = {name: t for name, t in trained.items() if name not in self.side.parameters}
+        update, state = self.aggregator.client_update(trained, replace(self.context, steps=steps))
+        if self.stateful:
+            self.states.put(self.client, state)
+        sent = prefixed("update/", update) | prefixed("buffers/", buffers)
+        sums.add(self.total, sent, share)
+        return size_in_bytes(sent)
+
+    def close(self) -> Sums:
+        """The sum of the round's updates, each weighted by its client's share."""
+        if self.stateful and isinstance(self.request, Train):
+            self.states.commit(self.request.round, self.request.keep)
+        total, self.total = self.total, {}
+        return total
 
 
 @torch.no_grad()
-def _overwrite(targets: Tensors, sources: Tensors) -> Tensors:
+def _overwrite(targets: Tensors, sources: Tensors) -> None:
     # One call per type, since a mixed list is copied with a kernel per tensor.
     for floating in (True, False):
         if names := [k for k, tensor in targets.items() if tensor.is_floating_point() == floating]:
             torch._foreach_copy_([targets[k] for k in names], [sources[k] for k in names])
-    return targets

@@ -10,7 +10,7 @@ _RANGE = ":range"
 
 
 @dataclass(frozen=True)
-class Wire:
+class ActivationCodec:
     """Packing cuts tensors off from the sender's autograd graph and can reduce them to 8 bits.
 
     Each sample is quantised over its own range, which travels with it as two floats.

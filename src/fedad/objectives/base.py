@@ -1,0 +1,68 @@
+"""The interface between a task and the engine, which has no branch on the task."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+import numpy as np
+from msgspec import Struct
+from torch import Tensor
+
+from fedad.data.manifest import Manifest
+
+Statistics = Mapping[str, np.ndarray]  # arrays that can be added up over sites
+
+
+class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
+    """What a model learns and how it is scored. Its fields are sent to sites and stored with it.
+
+    `targets` and `predictions` have a row per scan. `outputs` are the head's, a row per sample.
+    """
+
+    # The validation measures that `select` can name, and whether a higher value is better.
+    higher_is_better: ClassVar[dict[str, bool]]
+    headline: ClassVar[str]  # the measure shown beside the loss while training
+
+    @property
+    def width(self) -> int:
+        """How many outputs the head has."""
+        raise NotImplementedError
+
+    def targets(self, manifest: Manifest) -> np.ndarray:
+        raise NotImplementedError
+
+    def strata(self, targets: np.ndarray) -> np.ndarray | None:
+        """The groups that oversampling evens out, if the task has any."""
+        return None
+
+    def describe(self, targets: np.ndarray) -> Statistics:
+        """What `fit` needs to know of the training targets."""
+        return {}
+
+    def fit(self, training: Statistics) -> Self:
+        """This objective, adapted to the sum of the clients' `describe`."""
+        return self
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """One value per sample, which depends on no other sample."""
+        raise NotImplementedError
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Predictions in the task's own units. A scan's is the mean of its slices'."""
+        raise NotImplementedError
+
+    def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Statistics:
+        """What `scores` needs to know of these scans. The shapes never depend on their number."""
+        raise NotImplementedError
+
+    def scores(self, statistics: Statistics) -> dict[str, float | None]:
+        """`loss` and the other measures, from summed `statistics`. None is undefined."""
+        raise NotImplementedError
+
+    def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
+        """The predictions as columns of a table."""
+        raise NotImplementedError
+
+    def pool_slices(self, outputs: Tensor, scans: int) -> np.ndarray:
+        """A prediction per scan, from the outputs for all its slices in a row."""
+        by_scan = (scans, len(outputs) // max(scans, 1))
+        return self.predict(outputs.cpu().double()).unflatten(0, by_scan).mean(dim=1).numpy()

@@ -1,0 +1,105 @@
+"""A federation in one process: one site plays every client of a data set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedad import provenance
+from fedad.config import Config
+from fedad.data.dataset import Dataset
+from fedad.errors import DataError
+from fedad.models.tensors import Tensors
+from fedad.objectives import Classification
+from fedad.results.recorder import Recorder, write_table
+from fedad.training.driver import Driver, State
+from fedad.training.hardware import Hardware
+from fedad.training.local_backend import LocalBackend
+from fedad.training.recipe import Recipe
+from fedad.training.requests import Role
+from fedad.training.site import ClientRows, Site
+
+_HELD_OUT: tuple[Role, ...] = ("val", "test")
+
+
+class Simulation:
+    """The `Federation` of `fedad train`. An audit's name marks the run as no result."""
+
+    def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
+        self.config, self.dataset, self.audit = config, dataset, audit
+        self.clients = dataset.cohort.clients
+        self.objective = Classification(dataset.manifest.classes)
+        self.rows_by_owner = _rows_by_owner(config.setting, dataset)
+        self.folder = provenance.run_folder(config, dataset.key, len(self.clients), audit or "")
+        self.tables: dict[Role, dict[str | None, pd.DataFrame]] = {role: {} for role in _HELD_OUT}
+
+    def hardware(self) -> Hardware:
+        return Hardware.choose(self.config)
+
+    def cohort_table(self) -> pd.DataFrame:
+        return self.dataset.cohort.rows.assign(fingerprint=self.dataset.fingerprints)
+
+    def facts(self) -> dict[str, Any]:
+        dataset, rows = self.dataset, self.dataset.cohort.rows
+        counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
+        return {
+            "synthetic": dataset.manifest.synthetic,
+            "majority": dataset.manifest.classes[counts.argmax()],
+            "data": {
+                "id": dataset.id,
+                "test_id": dataset.test_id,
+                "key": dataset.key,
+                "features": dataset.features_id,
+                "people": rows["subject"].nunique(),
+                "scans": len(rows),
+            },
+            "notes": [*map(str, dataset.notes)],
+            **({"audit": self.audit} if self.audit else {}),
+        }
+
+    def backends(
+        self, recipe: Recipe, hardware: Hardware
+    ) -> Iterator[tuple[str | None, LocalBackend]]:
+        for position, (owner, clients) in enumerate(self.rows_by_owner.items()):
+            states = self.folder / "checkpoints" / f"clients-{position}"
+            site = Site(self.dataset, clients, recipe, hardware, states, self.config.cache_dir)
+            self.backend = LocalBackend(site, states / "server-half")
+            yield owner, self.backend
+
+    def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
+        for role in _HELD_OUT:
+            driver.evaluate(role, best.weights, best.round)
+            self.tables[role][owner] = self.backend.site.prediction_table(role)
+        return self.backend.personal_models() if self.config.setting == "federated" else {}
+
+    def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
+        validation, test = (self.tables[role] for role in _HELD_OUT)
+        write_table(self.folder / "validation.csv", pd.concat(validation.values()).sort_index())
+        if None in test:
+            recorder.finish(test[None], facts)
+            return
+        crossed = pd.concat(table.assign(trained_on=owner) for owner, table in test.items())
+        own = crossed[crossed["trained_on"] == crossed["client"]].drop(columns="trained_on")
+        recorder.finish(own.sort_index(), facts, crossed)
+
+
+def _rows_by_owner(setting: str, dataset: Dataset) -> dict[str | None, dict[str, ClientRows]]:
+    """For each model of a run, the clients that train or test it."""
+
+    def rows_of(client: str | None) -> ClientRows:
+        return ClientRows(*(dataset.cohort.indices(role, client) for role in ("train", *_HELD_OUT)))
+
+    if setting == "centralized":
+        return {None: {"pooled": rows_of(None)}}
+    clients = {client: rows_of(client) for client in dataset.cohort.clients}
+    if setting == "federated":
+        return {None: clients}
+    owners = {client: rows for client, rows in clients.items() if len(rows.train)}
+    if bare := [client for client, rows in owners.items() if not len(rows.val)]:
+        raise DataError.listing(
+            "setting=isolated stops each client on its own validation people, and these have none",
+            bare,
+        )
+    everybody = dataset.cohort.indices("test")
+    return {c: {c: ClientRows(rows.train, rows.val, everybody)} for c, rows in owners.items()}

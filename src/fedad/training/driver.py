@@ -1,0 +1,185 @@
+"""The server's part of a run: setting up, and one round after another. It sees only sums."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedad.data.features import TableEncoder
+from fedad.errors import ConfigError, DataError
+from fedad.models.network import Network
+from fedad.models.split import SplitModel
+from fedad.models.tensors import Tensors, prefixed, under
+from fedad.objectives import AnyObjective
+from fedad.seeds import derive_seed, generator
+from fedad.training import requests, table_sums
+from fedad.training.aggregator import Aggregator, ServerContext
+from fedad.training.hardware import Hardware
+from fedad.training.inputs import standardization
+from fedad.training.optimizer import lr_factor
+from fedad.training.recipe import Recipe
+from fedad.training.requests import Backend, Role
+from fedad.training.settings import RoundSettings
+from fedad.training.sums import Sums
+
+_FIRST_LOSS_SCALE = 2.0**10
+_TRAFFIC = ("bytes_cut_up", "bytes_cut_down", "bytes_model")
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the server carries from one round to the next."""
+
+    weights: Tensors
+    loss_scale: float = _FIRST_LOSS_SCALE
+    server_state: Tensors = field(default_factory=dict)
+    history: tuple[dict[str, Any], ...] = ()
+    best_round: int = 0
+
+    @property
+    def round(self) -> int:
+        return len(self.history)
+
+
+class Driver:
+    """Trains one model with the sites behind `backend`. Making one sets them up."""
+
+    def __init__(
+        self, recipe: Recipe, objective: AnyObjective, backend: Backend, hardware: Hardware
+    ) -> None:
+        self.recipe, self.settings, self.backend = recipe, recipe.rounds, backend
+        backbone = recipe.model.backbone
+        vocabulary = backend.vocabulary() if backbone.reads_table else {}
+        described = backend.total(requests.Describe(objective, vocabulary), {})
+        self.scans = round(described["scans"].item())
+        self.objective = objective.fit(_arrays(under("targets/", described)))
+        self.encoder: TableEncoder | None = None
+        if backbone.reads_table:
+            self.encoder = table_sums.fit_encoder(
+                vocabulary,
+                under("table/", described),
+                lambda means: backend.total(requests.DescribeSpread(means), {}),
+                backbone.table.clip,
+            )
+
+        table_width = self.encoder.width if self.encoder else 0
+        network = Network(recipe.model, self.objective.width, table_width)
+        network.run_on(hardware.device, hardware.dtype)
+        self.model = SplitModel(network, recipe.cut.split, recipe.cut.u_shaped)
+        # SplitFed v2 has one server half, which is passed on rather than averaged.
+        v2 = recipe.cut.splitfed == "v2"
+        self.averaged = tuple((self.model.client if v2 else self.model).parameters)
+        backend.build(requests.Build(self.objective, self.encoder), self.model)
+        if backbone.networks and backbone.standardize:
+            constants = standardization(backend.total(requests.DescribeFeatures(), {}))
+            network.load_state_dict(constants, strict=False)
+            backend.total(requests.SetConstants(), constants)
+
+    def start(self) -> State:
+        """The state before round 1. Call it before any round changes the working model."""
+        return State({name: tensor.clone() for name, tensor in self.model.state.items()})
+
+    def finished(self, state: State) -> bool:
+        patience = self.settings.patience or math.inf
+        return state.round >= self.settings.rounds or state.round - state.best_round >= patience
+
+    def advance(self, state: State) -> State:
+        """Run one round: the clients train, the server combines their sum, and all validate."""
+        started, request = time.perf_counter(), self._train_request(state)
+        aggregator = self.recipe.aggregator
+        parameters = {name: state.weights[name] for name in self.averaged}
+        context = ServerContext(parameters, state.server_state, round=request.round)
+        sent = prefixed("weights/", state.weights)
+        sent |= prefixed("broadcast/", aggregator.broadcast(context))
+        total = self.backend.total(request, sent)
+        absent = [client for client in request.seeds if client in self.backend.lost]
+
+        weights, server_state = combine(aggregator, context, total, state.weights)
+        scores = self.evaluate("val", weights, request.round)
+        row = {
+            "round": request.round,
+            "train_loss": (total["loss"] / total["scans"]).item(),
+            "val_loss": scores["loss"],
+            "seconds": time.perf_counter() - started,
+            **{f"val_{measure}": value for measure, value in scores.items()},
+            "bytes_sent": round(sum(total[name].item() for name in _TRAFFIC)),
+            **{name: round(total[name].item()) for name in _TRAFFIC},
+            "absent": ";".join(absent),
+        }
+        history = (*state.history, row)
+        # A harmonic mean, which the client that overflowed most dominates.
+        loss_scale = state.loss_scale * (total["clients"] / total["loss_scale_drop"]).item()
+        return State(weights, loss_scale, server_state, history, self._best_round(history))
+
+    def evaluate(self, role: Role, weights: Tensors, number: int) -> dict[str, float | None]:
+        """The scores of round `number`'s model on all the sites' scans of a role together."""
+        total = self.backend.total(requests.Evaluate(role, number), prefixed("weights/", weights))
+        scores = self.objective.scores(_arrays(total))
+        if role == "val" and scores[self.settings.select] is None:
+            raise DataError(
+                f"select={self.settings.select} is undefined on these validation people, who lack "
+                "a class. Use select=loss."
+            )
+        return scores
+
+    def _train_request(self, state: State) -> requests.Train:
+        settings, clients, number = self.settings, self.backend.clients, state.round + 1
+        drawn = participants(settings, len(clients), number)
+        # Under SplitFed v2 the order matters, so it is random too.
+        order = drawn if self.recipe.cut.splitfed == "v2" else sorted(drawn)
+        # The latest checkpoint may still be a round behind, and then has that round's best.
+        earlier = self._best_round(state.history[:-1])
+        return requests.Train(
+            round=number,
+            seeds={clients[i]: derive_seed(settings.seed, number, i) for i in order},
+            lr_factor=lr_factor(settings.schedule, number, settings.rounds),
+            scans=self.scans if settings.weighting == "size" else None,
+            clients=len(clients),
+            loss_scale=state.loss_scale,
+            keep=(state.round, state.round - 1, state.best_round, earlier),
+        )
+
+    def _best_round(self, history: Sequence[dict[str, Any]]) -> int:
+        """By the measure that `select` names. The loss settles ties, and then the earlier round."""
+        column = f"val_{self.settings.select}"
+        sign = -1 if self.objective.higher_is_better[self.settings.select] else 1
+        ranked = ((sign * row[column], row["val_loss"], row["round"]) for row in history)
+        return min(ranked)[-1] if history else 0
+
+
+def combine(
+    aggregator: Aggregator, context: ServerContext, total: Sums, before: Tensors
+) -> tuple[Tensors, Tensors]:
+    """The next weights and server state, from the sum of a round's updates."""
+    share = total["share"].item()
+    mean, buffers = under("update/", total), under("buffers/", total)
+    if averaged := [*mean.values(), *buffers.values()]:
+        torch._foreach_div_(averaged, share)
+    parameters, server_state = aggregator.server_update(mean, replace(context, participation=share))
+    if odd := _shapes(parameters) ^ _shapes(context.weights):
+        raise ConfigError(
+            f"{type(aggregator).__name__}.server_update must return exactly the parameters in "
+            f"context.weights, in their shapes, and {min(odd)[0]} differs"
+        )
+    for name, values in buffers.items():
+        if not before[name].is_floating_point():
+            buffers[name] = values.round().to(before[name].dtype)
+    return parameters | buffers | under("shared/", total), server_state
+
+
+def _shapes(tensors: Tensors) -> set[tuple[str, torch.Size]]:
+    return {(name, tensor.shape) for name, tensor in tensors.items()}
+
+
+def participants(settings: RoundSettings, clients: int, number: int) -> list[int]:
+    """The positions of the clients that train in round `number`, in random order."""
+    count = max(1, math.floor(settings.fraction * clients + 0.5))
+    return generator(settings.seed, number, "clients").permutation(clients)[:count].tolist()
+
+
+def _arrays(total: Sums) -> dict[str, np.ndarray]:
+    return {name: tensor.cpu().numpy() for name, tensor in total.items()}

@@ -1,0 +1,86 @@
+"""How a model is trained: the settings of each part, with the aggregator and the loss built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+from torch import Tensor
+
+from fedad import plugins
+from fedad.config import Config
+from fedad.config.schema import Augment
+from fedad.errors import ConfigError
+from fedad.models.settings import ModelSettings
+from fedad.training import aggregators
+from fedad.training.aggregator import Aggregator
+from fedad.training.settings import BatchSettings, CutSettings, OptimizerSettings, RoundSettings
+
+# From the head's outputs and the targets to a value per sample, or to their mean.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The same at the server and at every site."""
+
+    model: ModelSettings
+    cut: CutSettings
+    rounds: RoundSettings
+    optimizer: OptimizerSettings
+    batches: BatchSettings
+    augment: Augment
+    aggregator: Aggregator
+    loss: Loss | None = None  # None is the objective's own
+    has_user_code: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """This imports whatever code `config` names: allow it first if it is not the user's own."""
+        optimizer = config.part(OptimizerSettings)
+        if not config.backbone.networks and optimizer.table_lr:  # the head is part of the branch
+            optimizer = msgspec.structs.replace(optimizer, lr=optimizer.table_lr)
+        aggregator = build_aggregator(config.agg)
+        aggregator.check(optimizer)
+        return cls(
+            model=ModelSettings.of(config),
+            cut=config.part(CutSettings),
+            rounds=config.part(RoundSettings),
+            optimizer=optimizer,
+            batches=config.part(BatchSettings),
+            augment=config.augment,
+            aggregator=aggregator,
+            loss=_build_loss(config.loss) if config.loss else None,
+            has_user_code=bool(config.loss or config.backbone.target or config.agg.get("_target_")),
+        )
+
+
+def build_aggregator(agg: Mapping[str, Any]) -> Aggregator:
+    """The class that `_target_` names, or else the shipped one called `name`, with its settings."""
+    settings = {key: value for key, value in agg.items() if key not in ("name", "_target_")}
+    if target := agg.get("_target_"):
+        built = plugins.instantiate("agg", target, settings)
+        if not isinstance(built, Aggregator):
+            raise ConfigError(f"agg: {target} gives a {type(built).__name__}, no fedad.Aggregator")
+        return built
+    name = agg.get("name")
+    if name not in aggregators.BY_NAME:
+        raise ConfigError(
+            f"agg.name={name} is none of {', '.join(aggregators.BY_NAME)}. For your own method, "
+            "set agg._target_"
+        )
+    kind = aggregators.BY_NAME[name]
+    if unknown := settings.keys() - kind.__dataclass_fields__.keys():
+        raise ConfigError(f"agg.{min(unknown)} is not a setting of agg={name}")
+    try:
+        return msgspec.convert(settings, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"agg={name}: {error}".replace("$.", "agg.")) from None
+
+
+def _build_loss(loss: Mapping[str, Any]) -> Loss:
+    settings = {key: value for key, value in loss.items() if key != "_target_"}
+    built = plugins.instantiate_callable("loss", loss["_target_"], settings)
+    if not callable(built):
+        raise ConfigError(f"loss: {loss['_target_']} must be callable with outputs and targets")
+    return built

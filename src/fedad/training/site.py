@@ -1,0 +1,178 @@
+"""A site: one machine's data, working model and client states, answering the driver's requests.
+
+A hospital's site has one client. A simulation's site has them all.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedad.data.dataset import Dataset
+from fedad.data.features import Summary, summarize
+from fedad.errors import RunError
+from fedad.models.split import SplitModel
+from fedad.models.tensors import Tensors, prefixed
+from fedad.training import requests, sums, table_sums
+from fedad.training.aggregator import overrides
+from fedad.training.batches import BatchLoader
+from fedad.training.client import Client
+from fedad.training.hardware import Hardware
+from fedad.training.inputs import Inputs
+from fedad.training.learner import Learner
+from fedad.training.recipe import Recipe
+from fedad.training.server_half import Link
+from fedad.training.sums import Sums
+
+
+def _nobody() -> np.ndarray:
+    return np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class ClientRows:
+    """A client's positions in the site's data set, by role."""
+
+    train: np.ndarray = field(default_factory=_nobody)
+    val: np.ndarray = field(default_factory=_nobody)
+    test: np.ndarray = field(default_factory=_nobody)
+
+
+class Site:
+    """`folder` is where its clients' states are stored, and `cache_dir` its frozen features."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        clients: Mapping[str, ClientRows],
+        recipe: Recipe,
+        hardware: Hardware,
+        folder: Path | None = None,
+        cache_dir: str | None = None,
+    ) -> None:
+        self.dataset, self.clients, self.recipe, self.hardware = dataset, clients, recipe, hardware
+        self.folder, self.cache_dir = folder, cache_dir
+        self.training_rows = np.concatenate([rows.train for rows in clients.values()])
+        self._predictions: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def answer(self, request: requests.AnyRequest, tensors: Tensors) -> Sums:
+        """The sum of the answers of this site's clients."""
+        match request:
+            case requests.Describe():
+                return self._describe(request)
+            case requests.DescribeSpread():
+                return table_sums.spread(self.summaries, self._vocabulary, request.means)
+            case requests.DescribeFeatures():
+                return self.inputs.feature_sums(self.training_rows)
+            case requests.SetConstants():
+                self.model.network.load_state_dict(tensors, strict=False)
+                return {}
+            case requests.Train():
+                device = self.hardware.device
+                with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+                    return self._train(request, tensors)
+            case requests.Evaluate():
+                return self._evaluate(request, tensors)
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        """The table's summary for each client that trains."""
+        table = self.dataset.manifest.features
+        return [summarize(table.iloc[r.train]) for r in self.clients.values() if len(r.train)]
+
+    def vocabulary(self) -> table_sums.Vocabulary:
+        none = dict.fromkeys(self.dataset.manifest.features.columns, ())
+        return table_sums.merge([none, *map(table_sums.vocabulary_of, self.summaries)])
+
+    def build(self, request: requests.Build, model: SplitModel, link: Link) -> None:
+        """Get ready to train `model`. Without a cut, `link` is never called."""
+        recipe, hardware = self.recipe, self.hardware
+        self.model, self.link, self.objective = model, link, request.objective
+        self.inputs = Inputs(self.dataset, request, model.network, recipe, hardware, self.cache_dir)
+        self.learner = Learner(
+            model.client, model.norms, recipe.aggregator, recipe.optimizer, hardware, self.folder
+        )
+        loader = BatchLoader(self.inputs.arrays, hardware.device)
+        self.client = Client(model, self.learner, link, loader, recipe, self.objective, hardware)
+
+    def prediction_table(self, role: requests.Role) -> pd.DataFrame:
+        """The latest evaluation of a role, as `predictions.csv` holds it. It is never sent."""
+        rows, predictions = self._predictions[role]
+        scans = self.dataset.cohort.rows.iloc[rows]
+        table = scans[["subject", "label"]].assign(**self.objective.columns(predictions))
+        return table.join(scans[["image", "site", "client"]]).sort_index()
+
+    def _describe(self, request: requests.Describe) -> Sums:
+        targets = request.objective.targets(self.dataset.manifest)[self.training_rows]
+        found = sums.from_numbers({"scans": len(targets)})
+        found |= prefixed("targets/", sums.from_numbers(request.objective.describe(targets)))
+        self._vocabulary = request.vocabulary
+        if request.vocabulary:
+            table = table_sums.counts_and_totals(self.summaries, request.vocabulary)
+            found |= prefixed("table/", table)
+        return found
+
+    def _train(self, request: requests.Train, tensors: Tensors) -> Sums:
+        learner, link = self.learner, self.link if self.model.is_split else None
+        learner.open(request, tensors)
+        self.model.network.train()
+        bytes_down = learner.bytes_received(self.model.server)
+        counts: Counter[str] = Counter()
+        for name, seed in request.seeds.items():
+            if name not in self.clients:
+                continue
+            rows = self.clients[name].train
+            share = len(rows) / request.scans if request.scans else 1 / request.clients
+            self._begin(name)
+            result = self.client.train(rows, seed, request.loss_scale)
+            if not math.isfinite(result.loss):
+                raise diverged(f"the loss of {name} in round {request.round} is {result.loss}")
+            if link:
+                link.end(result.steps, share)
+            own = {
+                "clients": 1,
+                "share": share,
+                "scans": len(rows),
+                "loss": result.loss * len(rows),
+                "loss_scale_drop": request.loss_scale / result.loss_scale,
+                "bytes_cut_up": result.bytes_up,
+                "bytes_cut_down": result.bytes_down,
+                "bytes_model": bytes_down + learner.end(result.steps, share),
+            }
+            counts.update(own)
+        return learner.close() | sums.from_numbers(counts)
+
+    def _evaluate(self, request: requests.Evaluate, tensors: Tensors) -> Sums:
+        self.learner.open(request, tensors)
+        self.model.network.eval()
+        groups: dict[str | None, np.ndarray] = {
+            name: getattr(rows, request.role) for name, rows in self.clients.items()
+        }
+        rows = np.concatenate(list(groups.values()))
+        if not overrides(self.recipe.aggregator, "personal"):
+            groups = {None: rows}  # one model serves all, so their rows can share batches
+        parts = [self.objective.pool_slices(torch.empty(0, self.objective.width), 0)]
+        for name, own in groups.items():
+            if len(own):
+                self._begin(name)
+                parts.append(self.client.predict(own))
+        predictions = np.concatenate(parts)
+        if not np.isfinite(predictions).all():
+            raise diverged(f"the predictions after round {request.round} are not finite")
+        self._predictions[request.role] = rows, predictions
+        return sums.from_numbers(self.objective.statistics(predictions, self.inputs.targets[rows]))
+
+    def _begin(self, client: str | None) -> None:
+        self.learner.begin(client)
+        if self.model.is_split:
+            self.link.begin(client)
+
+
+def diverged(how: str) -> RunError:
+    return RunError(f"Training diverged: {how}. Try a lower lr, or precision=fp32.")
