@@ -62,7 +62,7 @@ def cohort(job: Job, config: Config) -> Dataset:
         shape = row_shape(config)
         key = digest("benchmark", len(rows), shape)
         noise = (random.integers(256, size=shape) / 255 for _ in names)
-        array = cached_rows(config, key, (len(rows), *shape), np.float16, noise)
+        array = cached_rows(config.cache_dir, key, (len(rows), *shape), np.float16, noise)
         pixels = Pixels(array, names, key)
     scans = rows[["image", "subject", "site", "label"]]
     manifest = Manifest(scans, features, CLASSES, Path(), synthetic=True)

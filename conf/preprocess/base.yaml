@@ -5,5 +5,8 @@ centre: brain # or grid, the middle of the stored volume, for scans that are not
 field_of_view: null # a slice's side in mm; null shows all of the scan
 slicer: anatomical # or med2image, which cuts along an array axis
 intensity: percentile # or minmax
+window: null # for CT, in place of intensity: brain, soft_tissue, lung, bone or [level,width]
+raw: false # true keeps padding, and ignores a radiograph's display curve
+colour: false # keep red, green and blue, in place of blending them to grey
 register: false # N4 bias correction, then affine and non-linear registration to MNI space
 orientation: null # where the array axes point, such as LAS, for volumes whose header does not say

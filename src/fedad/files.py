@@ -50,7 +50,7 @@ class Outputs:
         command: Names the hidden record `.fedad-COMMAND.json`, which holds a hash of each file.
         files: Contents by path, relative to `folder`.
         keep_earlier: Keep files that the command wrote here before and does not write now.
-        key: Identifies the contents. Files already written under this key are not made again.
+        key: Identifies the contents. Files written under this key stay, and are not made again.
         unrecorded: Gives the names of files that the command wrote here before it kept a record.
     """
 
@@ -77,7 +77,7 @@ def write_outputs(*sets: Outputs, threads: int = 1) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 lock = folder / ".fedad.lock"
                 stack.enter_context(FileLock(lock))
-                stack.callback(lock.unlink, missing_ok=True)
+                stack.callback(_remove_if_possible, lock)
             for outputs in sets:
                 _remove_abandoned(outputs)
             _move_all([move for outputs in sets for move in _stage(outputs, stack, threads)])
@@ -91,8 +91,11 @@ def _stage(outputs: Outputs, stack: ExitStack, threads: int) -> list[_Move]:
     folder, record = outputs.folder, outputs.folder / f".fedad-{outputs.command}.json"
     key, earlier = _read_record(record, outputs)
     unchanged = key is not None and key == outputs.key
-    names = [name for name in outputs.files if not (unchanged and (folder / name).exists())]
-    stale = [] if outputs.keep_earlier else sorted(earlier.keys() - outputs.files.keys())
+    done = {name for name in earlier if unchanged and (folder / name).exists()}
+    names = [name for name in outputs.files if name not in done]
+    stale = (
+        [] if outputs.keep_earlier or unchanged else sorted(earlier.keys() - outputs.files.keys())
+    )
     staged = {name: stack.enter_context(_scratch(folder, name)) for name in names}
 
     def write(name: str) -> list[str]:
@@ -178,6 +181,11 @@ def _remove_abandoned(outputs: Outputs) -> None:
         for leftover in folder.glob(".partial-*-*"):
             if leftover.is_file():
                 leftover.unlink()
+
+
+def _remove_if_possible(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps a file that is open
+        path.unlink()
 
 
 def _write(path: Path, content: Content) -> None:

@@ -5,17 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedad.config import load
 from fedad.data.cache import cache_root, cached_array, cached_rows
 from fedad.errors import RunError
 
 
 @pytest.fixture
-def config(tmp_path):
-    return load([f"cache_dir={tmp_path}"])
+def cache_dir(tmp_path):
+    return str(tmp_path)
 
 
-def test_one_caller_fills_while_the_others_wait(config):
+def test_one_caller_fills_while_the_others_wait(cache_dir):
     calls = []
 
     def fill(array):
@@ -24,27 +23,31 @@ def test_one_caller_fills_while_the_others_wait(config):
         array[1] = 5
 
     with ThreadPoolExecutor(4) as pool:
-        arrays = list(pool.map(lambda _: cached_array(config, "k", (2, 3), "f2", fill), range(4)))
+        arrays = list(
+            pool.map(lambda _: cached_array(cache_dir, "k", (2, 3), "f2", fill), range(4))
+        )
     assert calls == [0]
     assert all(array.tolist() == [[0, 0, 0], [5, 5, 5]] for array in arrays)
 
 
-def test_changes_never_reach_the_disk(config):
-    cached_rows(config, "k", (2, 2), "f4", np.eye(2))[:] = 9
-    np.testing.assert_array_equal(cached_rows(config, "k", (2, 2), "f4", []), np.eye(2))
+def test_changes_never_reach_the_disk(cache_dir):
+    cached_rows(cache_dir, "k", (2, 2), "f4", np.eye(2))[:] = 9
+    np.testing.assert_array_equal(cached_rows(cache_dir, "k", (2, 2), "f4", []), np.eye(2))
 
 
-def test_a_full_disk_is_explained_and_leaves_nothing(config):
+def test_a_full_disk_is_explained_and_leaves_nothing(cache_dir):
     def fill(array):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(RunError, match=r"No space left.*cache_dir"):
-        cached_array(config, "k", (2, 3), "f2", fill)
-    assert not list((cache_root(config) / "arrays").iterdir())
+        cached_array(cache_dir, "k", (2, 3), "f2", fill)
+    assert not list((cache_root(cache_dir) / "arrays").iterdir())
 
 
-def test_an_array_cut_short_is_made_again(config):
-    cached_rows(config, "k", (50, 50), "f4", np.eye(50))
-    (file,) = cache_root(config).rglob("*.npy")
+def test_an_array_cut_short_is_made_again(cache_dir):
+    cached_rows(cache_dir, "k", (50, 50), "f4", np.eye(50))
+    (file,) = cache_root(cache_dir).rglob("*.npy")
     file.write_bytes(file.read_bytes()[:500])
-    np.testing.assert_array_equal(cached_rows(config, "k", (50, 50), "f4", np.eye(50)), np.eye(50))
+    np.testing.assert_array_equal(
+        cached_rows(cache_dir, "k", (50, 50), "f4", np.eye(50)), np.eye(50)
+    )

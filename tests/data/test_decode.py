@@ -11,7 +11,7 @@ from PIL import Image
 from fedad.config import load
 from fedad.data import decode
 from fedad.data.decode import fingerprints, load_pixels
-from fedad.data.imaging import convert, read, store
+from fedad.data.imaging import convert, image_cache, read
 from fedad.errors import DataError
 
 
@@ -34,7 +34,7 @@ def config(tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the images read and converted since it was last called."""
-    monkeypatch.setattr(store, "_SETTLED_NS", 0)
+    monkeypatch.setattr(image_cache, "_SETTLED_NS", 0)
     calls = []
 
     def spy(module, name):
@@ -80,7 +80,7 @@ def test_only_what_changed_is_redone(images, config, work):
 
 
 def test_a_file_just_written_is_not_trusted_to_stay(images, config, work, monkeypatch):
-    monkeypatch.setattr(store, "_SETTLED_NS", 10**12)
+    monkeypatch.setattr(image_cache, "_SETTLED_NS", 10**12)
     load_pixels(images, config)
     load_pixels(images, config)
     assert work() == (10, 5)

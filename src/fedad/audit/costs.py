@@ -11,6 +11,7 @@ import torch
 from fedad.audit.rehearsal import Rehearsal, Step, at_cut
 from fedad.audit.speeds import Speeds
 from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
 from fedad.data.pixels import row_shape
@@ -93,7 +94,7 @@ class Cost:
 
 def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[str]) -> list[Cost]:
     """Only the pictures' shape matters, so `dataset` needs no pixels."""
-    cohort, shape = dataset.cohort, row_shape(config)
+    cohort, shape = dataset.cohort, row_shape(config.part(ImageSettings))
     training = [cohort.indices("train", client) for client in cohort.clients]
     table = None
     if config.backbone.reads_table:

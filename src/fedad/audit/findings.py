@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fedad.console import say
-from fedad.errors import RunError
-from fedad.files import atomic
-from fedad.results.recorder import write_table
+from fedad.files import Content, Outputs, write_outputs
 from fedad.results.report.figure import style
 from fedad.results.wording import estimate
 
@@ -39,22 +38,32 @@ def publish(
     text = "\n\n".join(filter(None, [*paragraphs, caveat]))
     say(text)
     table, stem = table.assign(synthetic=synthetic), folder / name
-    try:
-        write_table(stem.with_suffix(".csv"), table)
-        with atomic(stem.with_suffix(".txt")) as scratch:
-            scratch.write_text(text + "\n", encoding="utf-8")
-        with style():
-            figure = Figure(dpi=200, layout="constrained")
-            draw(figure)
-            if synthetic:
-                figure.suptitle("synthetic data", x=0.995, ha="right", color="#A33A00", size=7)
-            for suffix in (".png", ".pdf"):
-                with atomic(stem.with_suffix(suffix)) as scratch:
-                    figure.savefig(scratch)
-    except OSError as error:
-        raise RunError(f"cannot write {folder}: {error}") from error
+    with style():
+        figure = Figure(dpi=200, layout="constrained")
+        draw(figure)
+        if synthetic:
+            figure.suptitle("synthetic data", x=0.995, ha="right", color="#A33A00", size=7)
+        files: dict[str, Content] = {
+            f"{name}.csv": table.to_csv(index=False, lineterminator="\n"),
+            f"{name}.txt": text + "\n",
+            f"{name}.png": figure.savefig,
+            f"{name}.pdf": figure.savefig,
+        }
+        earlier = partial(_unrecorded, stem.with_suffix(".csv"), table.columns[0], list(files))
+        write_outputs(Outputs(folder, name, files, unrecorded=earlier))
     say(f"\nTable and figure: {folder}")
     return Findings(table, stem.with_suffix(".csv"), stem.with_suffix(".png"), text)
+
+
+def _unrecorded(csv: Path, first_column: str, names: list[str]) -> list[str]:
+    """Release 0.1.0 wrote these files in this order, within moments, and kept no record."""
+    paths = [csv.with_name(name) for name in names]
+    if not all(map(Path.is_file, paths)):
+        return []
+    header = csv.read_bytes().partition(b"\n")[0].decode(errors="replace").split(",")
+    times = [path.stat().st_mtime for path in paths]
+    is_ours = (header[0], header[-1]) == (first_column, "synthetic")
+    return names if is_ours and times == sorted(times) and times[-1] - times[0] < 30 else []
 
 
 def columns(name: str, value: float | None, interval: Sequence[float] | None) -> dict[str, float]:

@@ -2,10 +2,15 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from fedad.config.section import Section
 from fedad.errors import ConfigError
+
+View = Literal["axial", "coronal", "sagittal", "volume"]
+# Level and width in Hounsfield units
+_WINDOWS = {"brain": (40, 80), "soft_tissue": (40, 400), "lung": (-600, 1500), "bone": (400, 1800)}
+_Level = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
 class Preprocess(Section, frozen=True):
@@ -18,6 +23,13 @@ class Preprocess(Section, frozen=True):
     intensity: Literal["percentile", "minmax"]
     register: bool
     orientation: str | None
+    colour: bool = False
+    window: Literal["brain", "soft_tissue", "lung", "bone"] | tuple[_Level, _Level] | None = None
+    raw: bool = True
+
+    @property
+    def level_and_width(self) -> tuple[float, float] | None:
+        return _WINDOWS[self.window] if isinstance(self.window, str) else self.window
 
     def check(self, view: str) -> None:
         """Refuse settings that the chosen view or slicer would have to ignore."""
@@ -36,7 +48,27 @@ class Preprocess(Section, frozen=True):
             "combined with preprocess.register, preprocess.position or preprocess.field_of_view": (
                 by_array_axis and (self.register or placed)
             ),
+            "preprocess.colour=true cannot be combined with preprocess.register or "
+            "preprocess.slicer=med2image, which work on grey scans": (
+                self.colour and (self.register or by_array_axis)
+            ),
+            "preprocess.window is [level,width], with a width above 0": (
+                isinstance(self.window, tuple) and self.window[1] <= 0
+            ),
+            "preprocess.window cannot be combined with preprocess.register or "
+            "preprocess.slicer=med2image, which scale the values themselves": (
+                self.window is not None and (self.register or by_array_axis)
+            ),
         }
         for message, found in conflicts.items():
             if found:
                 raise ConfigError(message)
+
+
+class ImageSettings(Struct, frozen=True):
+    """All that decoding needs. Get one from a `Config` with `config.part(ImageSettings)`."""
+
+    preprocess: Preprocess
+    view: View
+    image_size: int
+    cache_dir: str | None = None

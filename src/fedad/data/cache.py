@@ -10,36 +10,35 @@ from filelock import FileLock
 from numpy.typing import DTypeLike
 from platformdirs import user_cache_path
 
-from fedad.config import Config
 from fedad.errors import RunError
 from fedad.files import atomic
 from fedad.seeds import digest
 
-_FORMAT = "v1"
+_FORMAT = "v2"  # v1 could hold one person's pixels under another's key
 
 
-def cache_root(config: Config) -> Path:
-    chosen = Path(config.cache_dir) if config.cache_dir else user_cache_path("fedad")
+def cache_root(cache_dir: str | None) -> Path:
+    chosen = Path(cache_dir) if cache_dir else user_cache_path("fedad")
     return chosen / _FORMAT
 
 
 @contextmanager
-def writing(config: Config, key: str) -> Iterator[None]:
+def writing(cache_dir: str | None, key: str) -> Iterator[None]:
     """Keep out other processes that write `key`, and explain a cache that is full or read-only."""
     try:
-        locks = cache_root(config) / "locks"
+        locks = cache_root(cache_dir) / "locks"
         locks.mkdir(parents=True, exist_ok=True)
         with FileLock(locks / digest(key)[:32]):
             yield
     except OSError as error:
         raise RunError(
-            f"Cannot write to the cache {cache_root(config)}: {error.strerror or error}. "
+            f"Cannot write to the cache {cache_root(cache_dir)}: {error.strerror or error}. "
             "Make room there, or set cache_dir."
         ) from error
 
 
 def cached_array(
-    config: Config,
+    cache_dir: str | None,
     key: str,
     shape: tuple[int, ...],
     dtype: DTypeLike,
@@ -58,28 +57,32 @@ def cached_array(
         fill(array)
         array.flush()
 
-    return _cached(config, key, shape, dtype, write)
+    return _cached(cache_dir, key, shape, dtype, write)
 
 
 def cached_rows(
-    config: Config, key: str, shape: tuple[int, ...], dtype: DTypeLike, rows: Iterable[np.ndarray]
+    cache_dir: str | None,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    rows: Iterable[np.ndarray],
 ) -> np.ndarray:
     """`cached_array` for rows that come in order, which holds only one of them in memory."""
-    return _cached(config, key, shape, dtype, lambda path: _write(path, shape, dtype, rows))
+    return _cached(cache_dir, key, shape, dtype, lambda path: _write(path, shape, dtype, rows))
 
 
 def _cached(
-    config: Config,
+    cache_dir: str | None,
     key: str,
     shape: tuple[int, ...],
     dtype: DTypeLike,
     write: Callable[[Path], None],
 ) -> np.ndarray:
     name = digest(key, list(map(int, shape)), np.dtype(dtype).str)[:32]
-    path = cache_root(config) / "arrays" / f"{name}.npy"
+    path = cache_root(cache_dir) / "arrays" / f"{name}.npy"
     if (stored := _open(path)) is not None:
         return stored
-    with writing(config, name):
+    with writing(cache_dir, name):
         if _open(path) is None:
             for abandoned in path.parent.glob(f".partial-*-{path.name}"):
                 abandoned.unlink()

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 from fedad.data import decode, demo, sources
 from fedad.data.cohort import Cohort, split
 from fedad.data.manifest import Manifest
@@ -111,14 +112,14 @@ def _unsuited(manifest: Manifest, config: Config) -> Iterator[tuple[int, str]]:
 
 
 def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, tuple[str, ...]]:
-    wanted = bool(config.backbone.networks)
+    wanted, settings = bool(config.backbone.networks), config.part(ImageSettings)
     if config.data.name == "demo":
-        return demo.pixels(manifest, config) if wanted else None, demo.fingerprints(manifest)
+        return demo.pixels(manifest, settings) if wanted else None, demo.fingerprints(manifest)
     paths = manifest.paths
     try:
         if not wanted:
-            return None, decode.fingerprints(paths, config)
-        pixels = decode.load_pixels(paths, config)
+            return None, decode.fingerprints(paths, settings)
+        pixels = decode.load_pixels(paths, settings)
     except DataError as error:
         raise DataError(_with_row_numbers(str(error), manifest)) from None
     return pixels, pixels.fingerprints

@@ -5,108 +5,115 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 from fedad.console import progress
 from fedad.data.cache import cached_rows, writing
-from fedad.data.imaging.record import POOR_REGISTRATION
-from fedad.data.imaging.store import Entry, Store
+from fedad.data.imaging import remarks
+from fedad.data.imaging.image_cache import ImageCache, ImageInfo
+from fedad.data.imaging.memory import MemoryBudget
 from fedad.data.pixels import Pixels, row_shape
 from fedad.errors import DataError
+from fedad.notes import Note
 from fedad.seeds import digest
 
-_Result = TypeVar("_Result")
-_MOST_THREADS = 16  # each holds a few copies of one scan
-_NAMES_IN_A_NOTE = 5
+_Make = Callable[[Path, Callable[[int], None]], ImageInfo]
+_MOST_THREADS = 16
+_MOST_VALUES_AT_ONCE = 2**27  # over all threads: 512 MiB as float32, of which each holds copies
 
 
-def load_pixels(images: Sequence[Path | None], config: Config) -> Pixels:
-    """A row for each file or DICOM series folder, and a row of zeros for each None."""
-    store = Store(config)
-    task = "Registering scans" if config.preprocess.register else "Reading images"
-    entries = _gather(task, images, store.known_entry, store.make_entry, config)
-    rows = [entries[image] if image else None for image in images]
-    key = digest(row_shape(config), [row and row.key for row in rows])
-    blank = np.zeros(row_shape(config), np.float16)
-    stored = (store.pixels(row) if row else blank for row in rows)
+def load_pixels(images: Sequence[Path | None], settings: ImageSettings) -> Pixels:
+    """A row for each file or DICOM series folder, and a row of zeros for each None.
+
+    Raises a DataError that lists every image that cannot be used.
+    """
+    cache, shape = ImageCache(settings), row_shape(settings)
+    task = "Registering scans" if settings.preprocess.register else "Reading images"
+    found = _gather(task, images, cache.find_pixels, cache.make_pixels, settings.cache_dir)
+    rows = [found[image] if image else None for image in images]
+    key = digest(shape, [row and row.key for row in rows])
+    arrays = (cache.load(row) if row else np.zeros(shape, np.float16) for row in rows)
     return Pixels(
-        array=cached_rows(config, key, (len(rows), *blank.shape), np.float16, stored),
+        array=cached_rows(settings.cache_dir, key, (len(rows), *shape), np.float16, arrays),
         fingerprints=tuple(row.fingerprint if row else "" for row in rows),
         key=key,
-        notes=_notes(entries),
+        notes=_notes(found),
+        channels=3 if settings.preprocess.colour else 1,
     )
 
 
-def fingerprints(images: Sequence[Path | None], config: Config) -> tuple[str, ...]:
-    """`load_pixels(images, config).fingerprints`, without cutting or storing any slice."""
-    store = Store(config)
-    sources = _gather("Checking images", images, store.known_source, store.make_source, config)
-    return tuple(sources[image].fingerprint if image else "" for image in images)
+def fingerprints(images: Sequence[Path | None], settings: ImageSettings) -> tuple[str, ...]:
+    """`load_pixels(images, settings).fingerprints`, without cutting or storing any slice."""
+    cache, task = ImageCache(settings), "Checking images"
+    found = _gather(task, images, cache.find_content, cache.make_content, settings.cache_dir)
+    return tuple(found[image].fingerprint if image else "" for image in images)
 
 
 def _gather(
     task: str,
     images: Sequence[Path | None],
-    look_up: Callable[[Path], _Result | None],
-    make: Callable[[Path], _Result],
-    config: Config,
-) -> dict[Path, _Result]:
-    """A result for each image, or one error that lists every image that has none."""
-    known = {image: look_up(image) for image in dict.fromkeys(images) if image}
+    find: Callable[[Path], ImageInfo | None],
+    make: _Make,
+    cache_dir: str | None,
+) -> dict[Path, ImageInfo]:
+    known = {image: find(image) for image in dict.fromkeys(images) if image}
     problems = []
     if None in known.values():
         # The jobs of a sweep start together: one works, and the others then find its results.
-        with writing(config, digest([str(image) for image in known])):
-            known = {image: result or look_up(image) for image, result in known.items()}
+        with writing(cache_dir, digest([str(image) for image in known])):
+            known = {image: info or find(image) for image, info in known.items()}
             problems = _make_missing(task, known, make)
     if problems:
         raise DataError.listing(f"{len(problems)} of {len(known)} images cannot be used", problems)
-    return {image: result for image, result in known.items() if result is not None}
+    return {image: info for image, info in known.items() if info}
 
 
-def _make_missing(
-    task: str, known: dict[Path, _Result | None], make: Callable[[Path], _Result]
-) -> list[str]:
-    missing = [image for image, result in known.items() if result is None]
-    problems = []
+def _make_missing(task: str, known: dict[Path, ImageInfo | None], make: _Make) -> list[str]:
+    """Fill in `known`, and return a line for each image that cannot be used."""
+    missing = [image for image, info in known.items() if info is None]
+    budget, problems = MemoryBudget(_MOST_VALUES_AT_ONCE), []
+
+    def attempt(image: Path) -> ImageInfo | str:
+        with budget.job() as reserve:
+            try:
+                return make(image, reserve)
+            except DataError as error:  # only its text is kept: its frames hold the whole scan
+                return f"{image}: {error}"
+
     # Threads, because the decoders release the GIL and a sweep's workers cannot have children.
     pool = ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
     try:
         with progress(task, len(known), len(known) - len(missing)) as advance:
-            for image, job in [(image, pool.submit(make, image)) for image in missing]:
-                try:
-                    known[image] = job.result()
-                except DataError as error:
-                    problems.append(f"{image}: {error}")
-                    _forget_frames(error)
+            for image, result in zip(missing, pool.map(attempt, missing), strict=True):
+                if isinstance(result, str):
+                    problems.append(result)
+                else:
+                    known[image] = result
                 advance()
     finally:
         pool.shutdown(cancel_futures=True)
     return problems
 
 
-def _forget_frames(error: BaseException) -> None:
-    """A job keeps its error, whose frames would keep the whole scan in memory."""
-    error.__traceback__ = error.__context__ = error.__cause__ = None
-
-
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _notes(entries: dict[Path, Entry]) -> tuple[str, ...]:
-    """A line for each kind of remark, with the files that it applies to."""
-    remarked = defaultdict(list)
-    for image, entry in entries.items():
-        for note in entry.notes:
-            remarked[note].append(f"{image.parent.name}/{image.name}")
-    lines = []
-    for note, names in remarked.items():
-        # Each poor registration needs a look, so none of those names is left out.
-        shown = names if note.startswith(POOR_REGISTRATION) else names[:_NAMES_IN_A_NOTE]
-        rest = len(names) - len(shown)
-        lines.append(f"{note}: {', '.join(shown)}" + (f" and {rest} more" if rest else ""))
-    return tuple(lines)
+def _notes(found: dict[Path, ImageInfo]) -> tuple[Note, ...]:
+    """A note for each kind of remark, with the files that it applies to."""
+    files = defaultdict(list)
+    for image, info in found.items():
+        for text in info.notes:
+            files[text].append(image)
+    return tuple(
+        Note(text, _short_names(images), important=text.startswith(remarks.IMPORTANT))
+        for text, images in files.items()
+    )
+
+
+def _short_names(images: list[Path]) -> list[str]:
+    """Folder and file name or, if that does not tell the images apart, their whole paths."""
+    names = [f"{image.parent.name}/{image.name}" for image in images]
+    return names if len(set(names)) == len(names) else list(map(str, images))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 
 GRID = (91, 109, 91)  # 2 mm voxels, running to the right, the front and the top
 
@@ -13,6 +13,7 @@ GRID = (91, 109, 91)  # 2 mm voxels, running to the right, the front and the top
 class Pixels:
     """`array` is float16 from 0 to 1, memory-mapped, and shaped (rows, slices, *sides).
 
+    With `channels` = 3 it is (rows, slices, 3, *sides): red, green and blue.
     A row without an image is all zeros. `fingerprints` identify each row's source pixels whatever
     the file format, view or size, and are empty for such a row. `key` identifies the whole array.
     """
@@ -21,10 +22,12 @@ class Pixels:
     fingerprints: tuple[str, ...]
     key: str
     notes: tuple[str, ...] = ()
+    channels: int = 1
 
 
-def row_shape(config: Config) -> tuple[int, ...]:
+def row_shape(settings: ImageSettings) -> tuple[int, ...]:
     """The shape of one row of `Pixels.array`."""
-    if config.view == "volume":
-        return (1, *GRID)
-    return (config.preprocess.slices, config.image_size, config.image_size)
+    channels = (3,) if settings.preprocess.colour else ()
+    if settings.view == "volume":
+        return (1, *channels, *GRID)
+    return (settings.preprocess.slices, *channels, settings.image_size, settings.image_size)

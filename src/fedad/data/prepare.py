@@ -1,10 +1,7 @@
 """`fedad prepare`: read, check and cache a data set as training would, and show the result."""
 
-import json
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,16 +10,18 @@ import numpy as np
 import pandas as pd
 
 from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 from fedad.console import progress, say
 from fedad.data import cells, contact_sheet
 from fedad.data.dataset import Dataset, load
 from fedad.data.overview import describe
-from fedad.errors import ConfigError, RunError
-from fedad.files import atomic
+from fedad.data.pixels import Pixels
+from fedad.errors import ConfigError
+from fedad.files import Outputs, write_outputs
+from fedad.notes import Note
 from fedad.seeds import digest
 
-_FORMAT = 1
-_STAMP = "prepared.json"
+_FORMAT = 2
 _SHEETS, _SLICES = "sheets", "slices"
 
 Writer = Callable[[Path], object]
@@ -54,7 +53,9 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     _protect_source(home, config, replaces=output is not None)
     dataset = load(config)
     manifest = dataset.manifest
-    key = digest(_FORMAT, dataset.key, list(map(str, manifest.paths)), manifest.left_out)
+    key = digest(
+        _FORMAT, dataset.key, list(map(str, manifest.paths)), manifest.left_out, dataset.notes
+    )
     folder = home if output else home / f"{config.data.name}-{key[:8]}"
     if output and any(path.resolve().is_relative_to(home) for path in filter(None, manifest.paths)):
         raise ConfigError(f"{home} holds images that are being read: give --output another folder.")
@@ -67,17 +68,19 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     }
     guide = {"manifest.csv": "a row per scan", "left_out.csv": "everything left out, and why"}
     if dataset.pixels:
-        for number, draw in enumerate(contact_sheet.pages(dataset, config), 1):
+        kind = "Synthetic scans" if manifest.synthetic else f"data={config.data.name}"
+        pages = contact_sheet.pages(dataset, config.part(ImageSettings), kind)
+        for number, draw in enumerate(pages, 1):
             files[f"{_SHEETS}/page-{number:03}.png"] = partial(_write_page, draw)
         guide[f"{_SHEETS}/"] = "every scan, to check by eye; # is its row in manifest.csv"
+    notes = [note for note in dataset.notes if isinstance(note, Note)]
+    if named := [(name, note.text) for note in notes for name in note.names]:
+        files["notes.csv"] = partial(_write_table, pd.DataFrame(named, columns=["what", "note"]))
+        guide["notes.csv"] = "every person and file that a note is about"
     if export:
-        files.update(_exports(dataset, config))
+        files.update(_exports(dataset, config.view == "volume"))
         guide |= {f"{_SLICES}/": "the images, by class", "slices.csv": "lists them for data=table"}
-    try:
-        _claim(folder, key)
-        _write_missing(folder, files)
-    except OSError as error:
-        raise RunError(f"Cannot write to {folder}: {error.strerror or error}.") from None
+    _write(folder, files, key)
 
     written = "".join(f"\n  {name:14}{what}" for name, what in guide.items())
     summary = f"{describe(dataset)}\n\nIn {folder}:{written}"
@@ -96,36 +99,30 @@ def _protect_source(home: Path, config: Config, replaces: bool) -> None:
             )
 
 
-def _claim(folder: Path, key: str) -> None:
-    """Make `folder` hold this data set's files only. Nothing that fedad did not write is lost."""
-    stamp, content = folder / _STAMP, json.dumps({"format": _FORMAT, "key": key})
-    if not stamp.exists():
-        if folder.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
-            raise ConfigError(f"{folder} holds other files: give --output a new or empty folder.")
-    elif stamp.read_text() == content:
-        return
-    for name in ("manifest.csv", "left_out.csv", "slices.csv"):
-        (folder / name).unlink(missing_ok=True)
-    for name in (_SHEETS, _SLICES):
-        if (folder / name).exists():
-            shutil.rmtree(folder / name)
-    with atomic(stamp) as scratch:
-        scratch.write_text(content)
+def _unrecorded(folder: Path) -> list[str]:
+    """The files of release 0.1.0, which marked its folder and kept no record of them."""
+    stamp = folder / "prepared.json"
+    if not (stamp.is_file() and stamp.read_bytes().startswith(b'{"format": 1, "key": ')):
+        return []
+    patterns = (f"{_SHEETS}/page-[0-9][0-9][0-9].png", f"{_SLICES}/*/*_row-[0-9]*")
+    files = [stamp, *(file for pattern in patterns for file in folder.glob(pattern))]
+    # The tables were written beside the images, so a later one has been edited.
+    finished = max(file.stat().st_mtime for file in files) + 0.25
+    tables = [folder / name for name in ("manifest.csv", "left_out.csv", "slices.csv")]
+    files += [table for table in tables if table.is_file() and table.stat().st_mtime <= finished]
+    return [file.relative_to(folder).as_posix() for file in files]
 
 
-def _write_missing(folder: Path, files: Mapping[str, Writer]) -> None:
-    def write(name: str) -> None:
-        with atomic(folder / name) as scratch:
-            files[name](scratch)
+def _write(folder: Path, files: Mapping[str, Writer], key: str) -> None:
+    with progress("Writing files", len(files)) as advance:
 
-    missing = [name for name in files if not (folder / name).exists()]
-    pool = ThreadPoolExecutor(4)
-    try:
-        with progress("Writing files", len(files), len(files) - len(missing)) as advance:
-            for _ in pool.map(write, missing):
-                advance()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        def write(name: str, path: Path) -> None:
+            files[name](path)
+            advance()
+
+        writers = {name: partial(write, name) for name in files}
+        earlier = partial(_unrecorded, folder)
+        write_outputs(Outputs(folder, "prepare", writers, key=key, unrecorded=earlier), threads=4)
 
 
 def _manifest(dataset: Dataset) -> pd.DataFrame:
@@ -136,17 +133,18 @@ def _manifest(dataset: Dataset) -> pd.DataFrame:
     return rows.join(features)
 
 
-def _exports(dataset: Dataset, config: Config) -> Iterator[tuple[str, Writer]]:
+def _exports(dataset: Dataset, as_volumes: bool) -> Iterator[tuple[str, Writer]]:
     assert dataset.pixels
     array, rows = dataset.pixels.array, _manifest(dataset)
+    write = _write_volume if as_volumes else _write_slice
     names, origins = [], []
     for row in rows.index[rows["image"] != ""]:
         label, subject = (_file_name(rows.at[row, column]) for column in ("label", "subject"))
         for index in range(array.shape[1]):
-            ending = ".nii.gz" if config.view == "volume" else f"_slice-{index + 1}.png"
+            ending = ".nii.gz" if as_volumes else f"_slice-{index + 1}.png"
             names.append(f"{_SLICES}/{label}/{subject}_row-{row + 2}{ending}")
             origins.append(row)
-            yield names[-1], partial(_write_image, array, row, index)
+            yield names[-1], partial(write, dataset.pixels, row, index)
     yield "slices.csv", partial(_write_table, rows.loc[origins].assign(image=names))
 
 
@@ -162,14 +160,16 @@ def _write_page(draw: Callable, path: Path) -> None:
     draw().save(path, compress_level=1)
 
 
-def _write_image(array: np.ndarray, row: int, index: int, path: Path) -> None:
-    values = contact_sheet.read_row(array, row)[index]
-    if values.ndim == 2:
-        contact_sheet.picture(values).save(path, compress_level=1)
-        return
+def _write_slice(pixels: Pixels, row: int, index: int, path: Path) -> None:
+    contact_sheet.picture(contact_sheet.read_row(pixels, row)[index]).save(path, compress_level=1)
 
+
+def _write_volume(pixels: Pixels, row: int, index: int, path: Path) -> None:
     from nibabel import Nifti1Image
 
     from fedad.data.imaging.slicing import MNI_AFFINE
 
-    Nifti1Image(values.astype(np.float32), MNI_AFFINE).to_filename(path)
+    values = contact_sheet.read_row(pixels, row)[index].astype(np.float32)
+    if pixels.channels == 3:
+        values = values[..., None, :]  # NIfTI's fourth axis is time
+    Nifti1Image(values, MNI_AFFINE).to_filename(path)

@@ -1,19 +1,27 @@
 """Applying a finished run's model to new scans."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from fedad.console import say
+from fedad.config.preprocess import ImageSettings
+from fedad.console import progress, say
 from fedad.data import cells, decode
-from fedad.errors import ConfigError, RunError
-from fedad.files import atomic
+from fedad.errors import ConfigError
+from fedad.files import Outputs, write_outputs
 from fedad.prediction import familiar, overlays
 from fedad.prediction.cases import Cases, read_cases
 from fedad.prediction.model import Model
 from fedad.results.run import Run
+
+_HEADER = re.compile(
+    rb'subject,image,predicted,(p_[^,]*,|"p_[^"]*",)+trained_on,(\w+,)?missing,synthetic_model'
+    rb"(,gradcam)?\n"
+)
 
 
 def predict(
@@ -39,7 +47,8 @@ def predict(
     if output:
         _check_output(output, folder, files)
     cases = read_cases(files, root, model.config, model.trained.encoder)
-    pixels = decode.load_pixels(cases.paths, model.config) if any(cases.paths) else None
+    settings = model.config.part(ImageSettings)
+    pixels = decode.load_pixels(cases.paths, settings) if any(cases.paths) else None
     arrays = model.arrays(cases, pixels)
     table = _table(cases, model.trained.classes, model.probabilities(arrays))
 
@@ -48,14 +57,17 @@ def predict(
     table = table.join(familiar.recognise(cases, fingerprints, run.cohort, owner))
     table["missing"] = cases.missing
     table["synthetic_model"] = bool(run.result["synthetic"])
-    try:
+    outputs = []
+    with progress("Drawing Grad-CAM", int(arrays.has_image.sum()) if gradcam else 0) as advance:
         if gradcam:
-            table["gradcam"] = overlays.save(gradcam, model, arrays, table)
+            table["gradcam"], pictures = overlays.outputs(gradcam, model, arrays, table, advance)
+            outputs.append(pictures)
         if output:
-            with atomic(output) as scratch:
-                scratch.write_text(to_csv(table), encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise RunError(f"Cannot write the predictions: {error}") from None
+            text, earlier = {output.name: to_csv(table)}, partial(_unrecorded, output)
+            outputs.append(
+                Outputs(output.parent, "predict", text, keep_earlier=True, unrecorded=earlier)
+            )
+        write_outputs(*outputs)
     for note in (*cases.notes, *(pixels.notes if pixels else ()), *_notes(run, client, table)):
         say(note)
     return table
@@ -63,6 +75,14 @@ def predict(
 
 def to_csv(table: pd.DataFrame) -> str:
     return table.map(cells.inert).to_csv(index=False, lineterminator="\n")
+
+
+def _unrecorded(output: Path) -> list[str]:
+    """Release 0.1.0 kept no record of its files. Its tables are known by their columns."""
+    if not output.is_file():
+        return []
+    with output.open("rb") as file:
+        return [output.name] if _HEADER.fullmatch(file.readline(2**16)) else []
 
 
 def _check_output(output: Path, folder: Path, files: Sequence[Path]) -> None:

@@ -1,6 +1,9 @@
 """A picture per scan: what the network saw, above the same with its Grad-CAM map."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -8,9 +11,8 @@ import pandas as pd
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from fedad.console import progress
 from fedad.data.contact_sheet import picture
-from fedad.files import atomic
+from fedad.files import Outputs
 from fedad.prediction.gradcam import evidence
 from fedad.prediction.model import Model
 from fedad.training.batches import Arrays, BatchLoader
@@ -21,24 +23,42 @@ _CAPTION = 44
 _OPACITY = 0.65  # where the evidence is strongest
 
 
-def save(folder: Path, model: Model, arrays: Arrays, table: pd.DataFrame) -> list[str]:
-    """The path of each row's picture; empty for a row without an image."""
+def outputs(
+    folder: Path, model: Model, arrays: Arrays, table: pd.DataFrame, advance: Callable[[], None]
+) -> tuple[list[str], Outputs]:
+    """The path of each row's picture (empty without an image), and the pictures to write."""
     store, paths = BatchLoader(arrays, model.hardware.device), [""] * len(table)
-    rows = np.flatnonzero(arrays.has_image)
-    with progress("Drawing Grad-CAM", len(rows)) as advance:
-        for row in rows:
-            assert arrays.pictures is not None
-            case = table.iloc[row]
-            target = model.trained.classes.index(case["predicted"])
-            batches = store.inference_batches(np.array([row]))
-            heat = torch.cat([evidence(model.trained.network, b, target) for b in batches])
-            panels = _panels(arrays.pictures[row], heat.cpu().numpy())
-            name = re.sub(r"[^\w.-]+", "_", PurePath(case["image"]).name.partition(".")[0])[:60]
-            paths[row] = str(folder / f"{row + 1:04}-{name}.png")
-            with atomic(Path(paths[row])) as scratch:
-                _page(panels, _caption(case, model.synthetic, heat.any().item())).save(scratch)
-            advance()
-    return paths
+
+    def draw(row: int, path: Path) -> None:
+        assert arrays.pictures is not None
+        case = table.iloc[row]
+        target = model.trained.classes.index(case["predicted"])
+        batches = store.inference_batches(np.array([row]))
+        heat = torch.cat([evidence(model.trained.network, b, target) for b in batches])
+        scan = arrays.pictures[row]
+        # The map is drawn over grey, where its own colours can be told from the scan's.
+        panels = _panels(scan.mean(axis=1) if scan.ndim > heat.ndim else scan, heat.cpu().numpy())
+        _page(panels, _caption(case, model.synthetic, heat.any().item())).save(path)
+        advance()
+
+    files = {}
+    for row in np.flatnonzero(arrays.has_image):
+        stem = PurePath(table["image"].iloc[row]).name.partition(".")[0]
+        name = f"{row + 1:04}-" + re.sub(r"[^\w.-]+", "_", stem)[:60] + ".png"
+        paths[row], files[name] = str(folder / name), partial(draw, row)
+    earlier = partial(_unrecorded, folder, list(files))
+    return paths, Outputs(folder, "gradcam", files, keep_earlier=True, unrecorded=earlier)
+
+
+def _unrecorded(folder: Path, names: list[str]) -> list[str]:
+    """Release 0.1.0 kept no record of its files. Its pictures are known by their layout."""
+    found = []
+    for name in names:
+        with suppress(OSError), Image.open(folder / name) as page:
+            laid_out = (page.width % _SIDE, page.height % (2 * _SIDE)) == (0, _CAPTION)
+            if laid_out and not page.info:  # an editor adds metadata
+                found.append(name)
+    return found
 
 
 def _caption(case: pd.Series, synthetic: bool, found: object) -> str:

@@ -69,7 +69,7 @@ def test_unreadable_images_are_listed_with_their_rows(study, write):
 
 
 def stamps(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def test_prepare_shows_and_writes_what_training_will_use(study, tmp_path, capsys):
@@ -111,7 +111,7 @@ def test_prepare_replaces_only_its_own_files(study, tmp_path, write):
 
     with pytest.raises(ConfigError, match="would change the source"):
         prepare(study(f"data.table={output / 'manifest.csv'}"), output=output)
-    with pytest.raises(ConfigError, match="holds other files"):
+    with pytest.raises(ConfigError, match="Will not overwrite manifest"):
         prepare(study(), output=write("other/manifest.csv", "mine").parent)
 
 

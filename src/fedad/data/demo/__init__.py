@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from msgspec import to_builtins
 
-from fedad.config import Config
+from fedad.config import identity
 from fedad.config.data import Data
+from fedad.config.preprocess import ImageSettings
 from fedad.console import progress
 from fedad.data.cache import cached_rows
 from fedad.data.demo import subjects
@@ -58,22 +58,23 @@ def fingerprints(manifest: Manifest) -> tuple[str, ...]:
     return tuple(digest("demo", _VERSION, image) for image in manifest.rows["image"])
 
 
-def pixels(manifest: Manifest, config: Config) -> Pixels:
+def pixels(manifest: Manifest, config: ImageSettings) -> Pixels:
     _refuse_preprocessing(config)
     images, identities = manifest.rows["image"], fingerprints(manifest)
     shape = row_shape(config)
-    key = digest(identities, config.view, shape, to_builtins(config.preprocess))
+    key = digest(identities, config.view, shape, identity(config.preprocess))
 
     def rows() -> Iterator[np.ndarray]:
         from fedad.data.demo.views import row
 
         with progress("Drawing synthetic scans", len(images)) as advance:
             for image in images:
-                yield row(subjects.scan(image), config)
+                grey = row(subjects.scan(image), config)
+                yield np.stack([grey] * 3, axis=1) if config.preprocess.colour else grey
                 advance()
 
-    array = cached_rows(config, key, (len(images), *shape), np.float16, rows())
-    return Pixels(array, identities, key)
+    array = cached_rows(config.cache_dir, key, (len(images), *shape), np.float16, rows())
+    return Pixels(array, identities, key, channels=3 if config.preprocess.colour else 1)
 
 
 def volume(image: str) -> "Nifti1Image":
@@ -123,12 +124,13 @@ def _refuse_files(data: Data) -> None:
         )
 
 
-def _refuse_preprocessing(config: Config) -> None:
+def _refuse_preprocessing(config: ImageSettings) -> None:
     settings = config.preprocess
     given = {
         "preprocess.register=true": settings.register,
         f"preprocess.slicer={settings.slicer}": settings.slicer != "anatomical",
         f"preprocess.orientation={settings.orientation}": settings.orientation is not None,
+        "preprocess.window": settings.window is not None,
     }
     if keys := [key for key, found in given.items() if found]:
         raise ConfigError(

@@ -3,7 +3,7 @@
 import nibabel as nib
 import numpy as np
 
-from fedad.config import Config
+from fedad.config.preprocess import ImageSettings
 from fedad.data.demo.atlas import AXES
 from fedad.data.demo.render import render
 from fedad.data.demo.subjects import Scan
@@ -21,7 +21,7 @@ def nifti(scan: Scan) -> nib.Nifti1Image:
     return image
 
 
-def row(scan: Scan, config: Config) -> np.ndarray:
+def row(scan: Scan, config: ImageSettings) -> np.ndarray:
     """A row of `Pixels.array`. Only the planes in it are drawn."""
     settings = config.preprocess
     centre = slicing.MNI_CENTRE  # every head is drawn around it
@@ -35,7 +35,7 @@ def row(scan: Scan, config: Config) -> np.ndarray:
     return rescale(np.stack([_plane(scan, point, config) for point in points]), settings.intensity)
 
 
-def _plane(scan: Scan, point: np.ndarray, config: Config) -> np.ndarray:
+def _plane(scan: Scan, point: np.ndarray, config: ImageSettings) -> np.ndarray:
     axis = int(PLANES[config.view][0].argmax())
     if not AXES[axis][0] <= point[axis] <= AXES[axis][-1]:
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 PAIRS = (".hdr", ".img", ".hdr.gz", ".img.gz")
 VOLUMES = (".nii", ".nii.gz", ".mgh", ".mgz", *PAIRS)
 DICOMS = (".dcm", ".ima", ".dicom")  # the usual endings; a DICOM file may have any, or none

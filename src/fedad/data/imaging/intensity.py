@@ -24,3 +24,8 @@ def rescale(values: np.ndarray, method: str) -> np.ndarray:
     scaled = np.clip((values - low) / (high - low), 0, 1, dtype=np.float32)
     scaled[np.isnan(scaled)] = 0
     return scaled
+
+
+def windowed(values: np.ndarray, level: float, width: float) -> np.ndarray:
+    """Map a fixed range, such as of Hounsfield units, to the range from 0 to 1. NaN becomes 0."""
+    return np.nan_to_num(np.clip((values - level) / width + 0.5, 0, 1, dtype=np.float32))

@@ -10,8 +10,6 @@ from safetensors import SafetensorError, safe_open
 
 from fedad.files import atomic
 
-POOR_REGISTRATION = "Poor registration"
-
 
 @dataclass(frozen=True)
 class Record:

@@ -17,7 +17,8 @@ from scipy import ndimage
 from fedad.data.imaging.head import brain_centre
 from fedad.data.imaging.intensity import rescale
 from fedad.data.imaging.read import read
-from fedad.data.imaging.record import POOR_REGISTRATION, Record
+from fedad.data.imaging.record import Record
+from fedad.data.imaging.remarks import POOR_REGISTRATION
 from fedad.data.imaging.scan import to_ras, voxel_sizes
 from fedad.data.imaging.slicing import MNI_AFFINE, MNI_CENTRE, coarsen, resample
 from fedad.data.pixels import GRID
