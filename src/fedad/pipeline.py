@@ -58,10 +58,13 @@ class Federation(Protocol):
         """Score the tests, and mark the run as finished."""
 
 
-def locate(config: Config) -> Path:
-    """The run's folder, which is the same on any machine. Bad data or settings are refused."""
+def locate(config: Config, loader: datasets.Loader | None = None) -> Path:
+    """The run's folder, which is the same on any machine. Bad data or settings are refused.
+
+    A sweep passes one `loader` for all its jobs.
+    """
     check_model(config)
-    return Simulation(config, datasets.load(config)).folder
+    return Simulation(config, (loader or datasets.Loader()).load(config)).folder
 
 
 def run(config: Config, dataset: Dataset | None = None, audit: str | None = None) -> Run:
@@ -72,6 +75,7 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     started = time.perf_counter()
     check_model(config)
     finished = execute(config, Simulation(config, dataset or datasets.load(config), audit), started)
+    provenance.remember_people(config, finished)
     say(describe(finished))
     return finished
 
@@ -90,15 +94,17 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     """Train, resume or, if the run is finished already, only open it."""
     folder = federation.folder
     earlier = Run(folder)
-    if earlier.status == "finished":
+    if earlier.complete:
         say("This run is finished already.")
         return earlier
+    if earlier.defect:
+        say(f"{earlier.defect}, so this run is made anew.")
     hardware = federation.hardware()
     hardware.tune()
     facts = provenance.setup_facts(config, hardware, federation.objective.classes)
     facts |= federation.facts()
     facts["notes"] += provenance.notes(config, facts, earlier)
-    say(_announcement(config, facts, len(federation.clients)))
+    say("\n".join([_announcement(config, facts, len(federation.clients)), *facts["notes"]]))
     with record(folder, config, federation.cohort_table(), facts) as recorder:
         history: list[Facts] = []
         outcomes, recipe = {}, Recipe.of(config)

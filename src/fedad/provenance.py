@@ -1,32 +1,57 @@
 """What makes a run the same run, and what its folder records about how it was made."""
 
+import ast
+import hashlib
 import platform
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import msgspec
+import pandas as pd
 
-from fedad.config import STAGES, Config
+from fedad import plugins
+from fedad.config import STAGES, Config, identity
+from fedad.data import train_overlap
+from fedad.data.cache import cache_root
+from fedad.data.dataset import Dataset
+from fedad.data.train_overlap import Met
+from fedad.errors import DataError
+from fedad.files import user_path
 from fedad.models import weights
+from fedad.notes import Note
 from fedad.results.run import Run
 from fedad.seeds import digest
 from fedad.training.hardware import Hardware
 
 _LIBRARIES = ("fedad", "torch", "timm", "numpy")
 _MOVED = "Earlier rounds ran on"
+# The code between the checked data and the stored scores. What readers and splits decide is in the
+# data's key already, and what the settings' code decides is in the settings.
+_COMPUTING = (
+    "pipeline.py",
+    "seeds.py",
+    "simulation.py",
+    "objectives/**/*.py",
+    "training/**/*.py",
+    "models/**/*.py",
+    "data/cohort.py",
+    "data/decode.py",
+    "data/features.py",
+    "data/demo/*.py",
+    "data/imaging/*.py",
+    "results/bootstrap.py",
+    "results/metrics.py",
+    "results/scorers.py",
+)
 
 
 def run_folder(config: Config, data_key: str, clients: int, prefix: str = "") -> Path:
-    """Files count by their content, so moving the data or the weights changes nothing."""
-    settings = msgspec.to_builtins(config)
-    settings["data"] = data_key
-    settings["backbone"]["weights"] = weights.identify(config.backbone)
-    settings["clients"] = clients
-    del settings["output_dir"], settings["cache_dir"]
+    """Where a run belongs. Other settings, data or code give another folder."""
     words = [
         prefix,
         config.data.name,
@@ -34,35 +59,135 @@ def run_folder(config: Config, data_key: str, clients: int, prefix: str = "") ->
         str(config.agg["name"]) if config.setting == "federated" else config.setting,
         f"c{clients}-b{config.batch_size}-s{config.seed}",
         "" if config.fold is None else f"f{config.fold}",
-        digest(settings)[:10],
+        digest(run_identity(config, data_key, clients), code_digest(config))[:10],
     ]
     return Path(config.output_dir) / re.sub(r"[^\w.-]", "_", "-".join(filter(None, words)))
 
 
+def run_identity(config: Config, data_key: str, clients: int) -> str:
+    """A hash of the settings and the data. Files count by their content, wherever they lie."""
+    settings = identity(config) | {"data": data_key, "clients": clients}
+    settings["backbone"]["weights"] = weights.identify(config.backbone)
+    for place in ("output_dir", "cache_dir", "roles_from"):  # the roles are in the data's key
+        settings.pop(place, None)
+    return digest(settings)
+
+
+def code_digest(config: Config) -> str:
+    """A hash of fedad's computing code, and of the user's code that `config` names."""
+    return digest(source_digest(Path(__file__).parent), plugins.code_digest(identity(config)))
+
+
+@cache
+def source_digest(package: Path) -> str:
+    """Comments, docstrings and layout do not count, and nor does the version of Python."""
+    hashed = hashlib.sha256()
+    for file in (file for pattern in _COMPUTING for file in sorted(package.glob(pattern))):
+        hashed.update("\0".join(_tokens(ast.parse(file.read_bytes()))).encode())
+    return hashed.hexdigest()
+
+
+def _tokens(tree: ast.AST) -> Iterator[str]:
+    """Unlike `ast.dump`, this skips empty fields, of which each Python release adds some."""
+    pending: list[object] = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.AST):
+            yield type(node).__name__
+            for name, value in ast.iter_fields(node):
+                if value is not None and value != []:
+                    pending += (value, name)
+        elif isinstance(node, list):
+            kept = [item for item in node if not _is_docstring(item)]
+            pending += (*kept, len(kept))
+        else:
+            yield repr(node)
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def warm_start(config: Config, dataset: Dataset) -> Met | None:
+    """Whom the starting weights have met, if they are a file. Refuses weights that would leak."""
+    typed = config.backbone.weights
+    if not str(weights.identify(config.backbone)).startswith("sha256:"):
+        return None
+    met = train_overlap.met_by_file(
+        user_path(typed), cache_root(config.cache_dir), Path(config.output_dir)
+    )
+    train_overlap.require_unmet(met, dataset.table, typed)
+    return met
+
+
+def remember_people(config: Config, run: Run) -> None:
+    """Let `warm_start` recognise copies of a finished run's models."""
+    with suppress(OSError):  # without this record, a run that starts from a copy says so
+        train_overlap.remember(run, cache_root(config.cache_dir))
+
+
 def setup_facts(config: Config, hardware: Hardware, classes: Sequence[str]) -> dict[str, Any]:
+    """The keys of `result.json` that the settings and this computer decide."""
     backbone = config.backbone
+    files = {"data.table": config.data.table, "data.root": config.data.root}
+    files |= {"backbone.weights": backbone.weights, "roles_from": config.roles_from}
     return {
         "classes": list(classes),
         "weights": weights.identify(backbone),
         "pretrained": backbone.weights != "none" if backbone.networks else None,
+        "typed": {key: typed for key, typed in files.items() if typed},
+        "code": code_digest(config),
         "device": hardware.name,
         "precision": hardware.precision,
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
     }
 
 
-def notes(config: Config, facts: dict[str, Any], earlier: Run) -> list[str]:
+def data_facts(config: Config, dataset: Dataset, met: Met | None) -> dict[str, Any]:
+    """The keys of `result.json` that describe a simulation's data, and its `warm_start`."""
+    table = dataset.table
+    covariates = table.iloc[:, table.columns.get_loc("fingerprint") + 1 :]
+    start = met and {"people": met.people["subject"].nunique(), "known": met.complete}
+    return {
+        **({"warm_start": start} if start else {}),
+        "identity": run_identity(config, dataset.key, len(dataset.cohort.training_clients)),
+        "synthetic": dataset.manifest.synthetic,
+        "data": {
+            "id": dataset.id,
+            "test_id": dataset.test_id,
+            "key": dataset.key,
+            "features": dataset.features_id,
+            "people": table["subject"].nunique(),
+            "scans": len(table),
+            "covariates": {
+                name: "number" if pd.api.types.is_numeric_dtype(column) else "category"
+                for name, column in covariates.items()
+            },
+        },
+    }
+
+
+def notes(config: Config, facts: dict[str, Any], earlier: Run) -> list[Note]:
     """What a reader would otherwise wrongly assume about this run."""
     backbone, found = config.backbone, []
     norms = (backbone.networks and backbone.frozen != STAGES) or (
         backbone.reads_table and backbone.table.batch_norm
     )
     if config.agg["name"] == "fedbn" and not norms:
-        found.append("This model trains no BatchNorm layer, so FedBN equals FedAvg.")
-    if earlier.status != "missing" and (earlier.path / "history.csv").exists():
-        before, now = (f"{f['device']} in {f['precision']}" for f in (earlier.result, facts))
-        found += [note for note in earlier.result["notes"] if note.startswith(_MOVED)]
-        found += [f"{_MOVED} {before}."] * (before != now)
+        found.append(Note("This model trains no BatchNorm layer, so FedBN equals FedAvg."))
+    from_file = str(facts["weights"]).startswith("sha256:")
+    if from_file and not facts.get("warm_start", {}).get("known"):
+        text = (
+            "It is unknown who trained the starting weights (backbone.weights), so an overlap with "
+            "the test people cannot be ruled out. If there is one, the scores are too high."
+        )
+        found.append(Note(text, important=True))
+    with suppress(DataError):  # a damaged run is made anew
+        if earlier.status not in ("missing", "finished") and earlier.history is not None:
+            before, now = (f"{f['device']} in {f['precision']}" for f in (earlier.result, facts))
+            found += [note for note in earlier.notes if note.startswith(_MOVED)]
+            if before != now:
+                found.append(Note(f"{_MOVED} {before}."))
     return found
 
 

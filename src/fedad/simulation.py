@@ -9,8 +9,10 @@ import pandas as pd
 from fedad import provenance
 from fedad.config import Config
 from fedad.data.dataset import Dataset
+from fedad.data.people import name_keys, random_numbers
 from fedad.errors import DataError
 from fedad.models.tensors import Tensors
+from fedad.notes import Note
 from fedad.objectives import Classification
 from fedad.results.recorder import Recorder, write_table
 from fedad.training.driver import Driver, State
@@ -21,6 +23,11 @@ from fedad.training.requests import Role
 from fedad.training.site import ClientRows, Site
 
 _HELD_OUT: tuple[Role, ...] = ("val", "test")
+_BORROWED_MODELS = Note(
+    "An isolated client that trains nothing has no model, so each of its test people is scored by "
+    "another client's, drawn at random. cross_site.csv has every model's own scores.",
+    important=True,
+)
 
 
 class Simulation:
@@ -28,7 +35,8 @@ class Simulation:
 
     def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
         self.config, self.dataset, self.audit = config, dataset, audit
-        self.clients = dataset.cohort.clients
+        self.clients = dataset.cohort.training_clients
+        self.met = provenance.warm_start(config, dataset)
         self.objective = Classification(dataset.manifest.classes)
         self.rows_by_owner = _rows_by_owner(config.setting, dataset)
         self.folder = provenance.run_folder(config, dataset.key, len(self.clients), audit or "")
@@ -38,23 +46,16 @@ class Simulation:
         return Hardware.choose(self.config)
 
     def cohort_table(self) -> pd.DataFrame:
-        return self.dataset.cohort.rows.assign(fingerprint=self.dataset.fingerprints)
+        return self.dataset.table
 
     def facts(self) -> dict[str, Any]:
-        dataset, rows = self.dataset, self.dataset.cohort.rows
+        dataset, notes = self.dataset, list(self.dataset.notes)
+        if self.config.setting == "isolated" and self.clients != dataset.cohort.clients:
+            notes.append(_BORROWED_MODELS)
         counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
-        return {
-            "synthetic": dataset.manifest.synthetic,
+        return provenance.data_facts(self.config, dataset, self.met) | {
             "majority": dataset.manifest.classes[counts.argmax()],
-            "data": {
-                "id": dataset.id,
-                "test_id": dataset.test_id,
-                "key": dataset.key,
-                "features": dataset.features_id,
-                "people": rows["subject"].nunique(),
-                "scans": len(rows),
-            },
-            "notes": [*map(str, dataset.notes)],
+            "notes": notes,
             **({"audit": self.audit} if self.audit else {}),
         }
 
@@ -76,11 +77,16 @@ class Simulation:
     def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
         validation, test = (self.tables[role] for role in _HELD_OUT)
         write_table(self.folder / "validation.csv", pd.concat(validation.values()).sort_index())
+        if self.met is not None:
+            write_table(self.folder / "inherited.csv", self.met.people)
         if None in test:
             recorder.finish(test[None], facts)
             return
         crossed = pd.concat(table.assign(trained_on=owner) for owner, table in test.items())
-        own = crossed[crossed["trained_on"] == crossed["client"]].drop(columns="trained_on")
+        lots = random_numbers(name_keys(crossed["subject"]), self.config.seed, "borrowed models")
+        drawn = np.array(self.clients)[(lots * len(self.clients)).astype(int)]
+        judge = np.where(crossed["client"].isin(self.clients), crossed["client"], drawn)
+        own = crossed[crossed["trained_on"] == judge].drop(columns="trained_on")
         recorder.finish(own.sort_index(), facts, crossed)
 
 

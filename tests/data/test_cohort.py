@@ -1,22 +1,19 @@
 from collections import Counter
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from msgspec import structs
 
-from fedad.config import load
 from fedad.config.schema import Partition
-from fedad.data.cohort import Cohort, oversample, split
+from fedad.data.cohort import Cohort, oversample
 from fedad.data.manifest import Manifest
+from fedad.data.splitting import SplitSettings, split
 from fedad.errors import ConfigError, DataError
 
 IID, SITE = Partition("iid"), Partition("site")
 SKEWED, EQUAL = Partition("dirichlet", 0.3, False), Partition("dirichlet", 0.3, True)
-defaults = cache(lambda: load([]))
 
 
 def manifest(labels, sites="", subjects=None):
@@ -28,7 +25,7 @@ def manifest(labels, sites="", subjects=None):
 
 
 def cohort(data, fingerprints=None, **settings):
-    config = structs.replace(defaults(), **settings)
+    config = SplitSettings(**{"clients": 3} | settings)
     return split(data, fingerprints or [""] * len(data.rows), config)
 
 
@@ -255,7 +252,7 @@ def test_a_large_federation():
     [
         (manifest("ab"), {}, "found 2, need 3.*data.columns.subject"),
         (manifest("abab"), {"fold": 0}, "fold=0: found 4, need 5"),
-        (manifest("ab" * 5), {"clients": 8}, "clients=8, but only 7"),
+        (manifest("ab" * 5), {"clients": 8}, "clients=8, but only 6"),
         (manifest("ab" * 5), {"partition": SITE}, "partition=site.*data.columns.site"),
         (manifest("ab" * 5, ["X"] * 9 + [""]), {"partition": SITE}, "have none:\n  p00009"),
         (manifest("ab" * 5, list("QRSTUVWXYZ")), {"fold": 0}, "too small.*data.columns.site=null"),

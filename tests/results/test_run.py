@@ -33,7 +33,7 @@ def test_names_come_back_as_written(write, names):
 def test_a_finished_run_holds_its_scores(write):
     run = write(clients=4, people=300)
     result, right = run.result, run.predictions["label"] == run.predictions["predicted"]
-    assert (result["format"], run.status, run.config["clients"]) == (1, "finished", 4)
+    assert (result["format"], run.status, run.config["clients"]) == (2, "finished", 4)
     assert result["test"]["accuracy"] == pytest.approx(right.mean())
     low, high = result["intervals"]["accuracy"]
     assert low < right.mean() < high
@@ -111,8 +111,8 @@ def test_the_lock_keeps_others_out_and_dies_with_its_process(tmp_path):
 
 def test_an_unknown_format_is_refused(write):
     path = write().path / "result.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(DataError, match="format 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(DataError, match="format 3"):
         Run(path.parent).result  # noqa: B018
     assert "unreadable" in repr(Run(path.parent))
 

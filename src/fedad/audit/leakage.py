@@ -15,9 +15,9 @@ from fedad.audit.findings import Findings, aligned, columns, publish, shown
 from fedad.config import Config
 from fedad.console import say
 from fedad.data import dataset as datasets
-from fedad.data.cohort import split
 from fedad.data.dataset import Dataset
 from fedad.data.people import gather
+from fedad.data.splitting import SplitSettings, split
 from fedad.results import metrics
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.run import Run, arrays
@@ -56,7 +56,8 @@ def shuffle_labels(dataset: Dataset, config: Config) -> Dataset:
     dealt = generator(config.seed, "shuffled labels").permutation(people.label)
     names = np.array(sorted(set(manifest.rows["label"])))
     manifest = replace(manifest, rows=manifest.rows.assign(label=names[dealt[people.of_row]]))
-    return replace(dataset, manifest=manifest, cohort=split(manifest, dataset.fingerprints, config))
+    cohort = split(manifest, dataset.fingerprints, config.part(SplitSettings))
+    return replace(dataset, manifest=manifest, cohort=cohort)
 
 
 def split_by_image(dataset: Dataset, config: Config) -> Dataset:
@@ -65,7 +66,8 @@ def split_by_image(dataset: Dataset, config: Config) -> Dataset:
     number = rows.sort_values("image", kind="stable").groupby("subject").cumcount() + 1
     strangers = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str))
     manifest = replace(dataset.manifest, rows=strangers)
-    return replace(dataset, manifest=manifest, cohort=split(manifest, [""] * len(rows), config))
+    cohort = split(manifest, [""] * len(rows), config.part(SplitSettings))
+    return replace(dataset, manifest=manifest, cohort=cohort)
 
 
 def _assess(run: Run, unit: str) -> dict[str, Any]:

@@ -53,12 +53,14 @@ def _settings(run: Run, typed: Sequence[str]) -> Config:
 
 def dataset(run: Run, config: Config) -> Dataset:
     """With other data, people held out of the audit might be people that the run trained on."""
+    if run.cohort is None:
+        raise DataError(f"{run.path} has no cohort.csv, so its people's roles are unknown")
     advice = "If the data has moved, say where with data.root=DIR or data.table=FILE."
     try:
-        found = datasets.load(config)
+        found = datasets.restore(config, run.cohort)
     except DataError as error:
         raise DataError(f"{error}\n{advice}") from None
-    now = {"id": found.id, "test_id": found.test_id, "key": found.key}
+    now = {"id": found.id, "test_id": found.test_id, "features": found.features_id}
     if any(now[name] != value for name, value in run.result["data"].items() if name in now):
         raise DataError(
             f"The data has changed since {run.path} was trained: its people, labels, sites, "

@@ -1,19 +1,68 @@
 """All that training needs of the data: read, checked, decoded and split."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import msgspec
 import numpy as np
+import pandas as pd
 
 from fedad.config import Config
 from fedad.config.preprocess import ImageSettings
-from fedad.data import decode, demo, sources
-from fedad.data.cohort import Cohort, split
+from fedad.data import decode, demo, label_leaks, sources
+from fedad.data.cohort import Cohort
 from fedad.data.manifest import Manifest
+from fedad.data.people import People
 from fedad.data.pixels import Pixels
+from fedad.data.splitting import SplitSettings, people_of, split, subset
 from fedad.errors import DataError
+from fedad.notes import Note
 from fedad.seeds import digest
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The data before it is split, with what is worked out once for all of its splits."""
+
+    manifest: Manifest
+    pixels: Pixels | None
+    fingerprints: tuple[str, ...]
+
+    @cached_property
+    def people(self) -> People:
+        return people_of(self.manifest, self.fingerprints)
+
+    @cached_property
+    def records(self) -> list[tuple[object, ...]]:
+        rows = self.manifest.rows
+        columns = [
+            *(rows[name].tolist() for name in ("subject", "label", "site")),
+            self.fingerprints,
+        ]
+        if "time" in rows:
+            columns.append(rows["time"].tolist())
+        return list(zip(*columns, strict=True))
+
+    @cached_property
+    def key(self) -> str:
+        features = self.manifest.features
+        numbers = features.select_dtypes("number")
+        values = numbers.to_numpy(dtype=float, na_value=np.nan)
+        return digest(
+            self.records,
+            self.manifest.classes,
+            self.pixels.key if self.pixels else None,
+            list(features.columns),
+            _hash(np.where(np.isnan(values), np.nan, values)),  # one bit pattern for every NaN
+            features.drop(columns=numbers.columns).to_json(orient="split", index=False),
+        )
+
+    @cached_property
+    def leaks(self) -> list[Note]:
+        manifest = self.manifest
+        return label_leaks.find(manifest.features, manifest.strata, self.people)
 
 
 @dataclass(frozen=True)
@@ -25,32 +74,45 @@ class Dataset:
     cohort: Cohort
     fingerprints: tuple[str, ...]
 
+    @classmethod
+    def of(cls, samples: Samples, cohort: Cohort) -> "Dataset":
+        dataset = cls(samples.manifest, samples.pixels, cohort, samples.fingerprints)
+        vars(dataset)["_samples"] = samples
+        return dataset
+
     @cached_property
     def labels(self) -> np.ndarray:
         """Each row's position in `manifest.classes`."""
-        codes = {name: code for code, name in enumerate(self.manifest.classes)}
-        return np.array([codes[label] for label in self.manifest.rows["label"]], dtype=np.int64)
+        codes = pd.Index(self.manifest.classes).get_indexer(self.manifest.rows["label"])
+        return codes.astype(np.int64)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The contents of `cohort.csv`: the cohort's rows, their fingerprints and covariates."""
+        rows = self.cohort.rows.assign(fingerprint=self.fingerprints)
+        renamed = {name: f"{name} (covariate)" for name in rows}
+        return rows.join(self.manifest.covariates.rename(columns=renamed))
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
         """What the user should know about the data before trusting a result."""
         kinds = self.manifest.left_out_by_kind().items()
-        return (*(f"Left out {len(names):,}: {kind}" for kind, names in kinds), *self.remarks)
+        return (*(Note(f"Left out {len(names):,}: {kind}") for kind, names in kinds), *self.remarks)
 
     @property
     def remarks(self) -> tuple[str, ...]:
         """The notes about what is in."""
         flags = self.pixels.notes if self.pixels else ()
-        return (*self.manifest.notes, *flags, *self.cohort.notes)
+        return (*self.manifest.notes, *flags, *self.cohort.notes, *self._samples.leaks)
 
     @cached_property
     def id(self) -> str:
         """The same for the same people, labels, sites and images, wherever they are stored."""
-        return digest(sorted(self._records))
+        return digest(sorted(self._samples.records))
 
     @cached_property
     def test_id(self) -> str:
-        return digest(sorted(self._records[row] for row in self.cohort.indices("test")))
+        return digest(sorted(self._samples.records[row] for row in self.cohort.indices("test")))
 
     @cached_property
     def features_id(self) -> str | None:
@@ -59,56 +121,96 @@ class Dataset:
         if features.columns.empty:
             return None
         values = features.sort_index(axis=1).to_json(orient="records", lines=True).splitlines()
-        return digest(sorted(zip(self._records, values, strict=True)))
+        return digest(sorted(zip(self._samples.records, values, strict=True)))
 
     @cached_property
     def key(self) -> str:
         """Changes with anything that training reads."""
         return digest(
-            self._records,
-            self.manifest.classes,
-            self.pixels.key if self.pixels else None,
-            self.manifest.features.to_json(orient="split", double_precision=15),
-            self.cohort.rows[["role", "client"]].to_numpy().tolist(),
+            self._samples.key, self.cohort.clients, _hash(self.cohort.codes.astype("<i8"))
         )
 
     @cached_property
-    def _records(self) -> list[tuple[str, ...]]:
-        rows = self.manifest.rows
-        columns = (rows["subject"], rows["label"], rows["site"], self.fingerprints)
-        return list(zip(*columns, strict=True))
+    def _samples(self) -> Samples:
+        return Samples(self.manifest, self.pixels, self.fingerprints)
+
+
+@dataclass
+class Loader:
+    """Loads many configurations, reading each source once and making each distinct split once."""
+
+    _samples: dict[bytes, Samples] = field(default_factory=dict)
+    _datasets: dict[tuple[bytes, SplitSettings], Dataset] = field(default_factory=dict)
+
+    def load(self, config: Config) -> Dataset:
+        backbone, settings = config.backbone, config.part(SplitSettings)
+        inputs = (backbone.reads_table, bool(backbone.networks))
+        source = msgspec.json.encode((config.data, inputs, config.part(ImageSettings)))
+        if source not in self._samples:
+            self._samples[source] = _decode(_read(config), config)
+        if (source, settings) not in self._datasets:
+            samples = self._samples[source]
+            cohort = split(samples.manifest, samples.fingerprints, settings, samples.people)
+            self._datasets[source, settings] = _assemble(samples, cohort, config)
+        return self._datasets[source, settings]
 
 
 def load(config: Config) -> Dataset:
-    return build(sources.read(config.data, features=config.backbone.reads_table), config)
+    """Read, decode and split the data of one configuration."""
+    return Loader().load(config)
 
 
 def build(
     manifest: Manifest,
     config: Config,
-    split: Callable[[Manifest, Sequence[str], Config], Cohort] = split,
+    split: Callable[[Manifest, Sequence[str], SplitSettings], Cohort] = split,
 ) -> Dataset:
     """Decode and split what a source has read."""
-    if problems := sorted(_unsuited(manifest, config)):
+    samples = _decode(manifest, config)
+    cohort = split(manifest, samples.fingerprints, config.part(SplitSettings))
+    return _assemble(samples, cohort, config)
+
+
+def restore(config: Config, stored: pd.DataFrame) -> Dataset:
+    """The data with the roles and clients of a run's `cohort.csv`, whichever release drew them.
+
+    Rows that the run did not have are left out. Compare `id` and `features_id` with the run's.
+    """
+
+    def as_stored(manifest: Manifest, fingerprints: Sequence[str], _: SplitSettings) -> Cohort:
+        keys = ["subject", "site"]
+        places = stored.drop_duplicates(keys).set_index(keys)[["role", "client"]]
+        rows = manifest.rows.drop(columns="role").join(places, on=keys, how="inner")
+        return Cohort(rows.sort_index(), tuple(sorted(set(stored["client"]))))
+
+    return build(_read(config), config, as_stored)
+
+
+def _read(config: Config) -> Manifest:
+    return sources.read(config.data, features=config.backbone.reads_table)
+
+
+def _decode(manifest: Manifest, config: Config) -> Samples:
+    rows = manifest.rows
+    if not config.backbone.reads_table and len(bare := rows.index[rows["image"] == ""]):
+        needs = f"backbone={config.backbone.name} needs one (multi_input and mlp do not)"
         raise DataError.listing(
             f"{config.data.table or manifest.root} does not suit these settings",
-            [f"{manifest.name(row)}: {problem}" for row, problem in problems],
+            [f"{manifest.name(row)}: has no image, and {needs}" for row in bare],
         )
-    pixels, fingerprints = _images(manifest, config)
-    return Dataset(manifest, pixels, split(manifest, fingerprints, config), fingerprints)
+    return Samples(manifest, *_images(manifest, config))
 
 
-def _unsuited(manifest: Manifest, config: Config) -> Iterator[tuple[int, str]]:
-    rows = manifest.rows
-    if not config.backbone.reads_table:
-        needs = f"backbone={config.backbone.name} needs one (multi_input and mlp do not)"
-        yield from ((row, f"has no image, and {needs}") for row in rows.index[rows["image"] == ""])
-    if config.partition.name == "site":
-        torn = rows[rows.groupby("subject")["site"].transform("nunique") > 1]
-        for subject, own in torn.groupby("subject"):
-            sites = " and ".join(sorted(set(own["site"])))
-            problem = f"{subject} is at the sites {sites}; partition=site needs each person at one"
-            yield from ((row, problem) for row in own.index)
+def _assemble(samples: Samples, cohort: Cohort, config: Config) -> Dataset:
+    """Where the split left rows out, so does everything else."""
+    if len(cohort.rows) < len(samples.fingerprints):
+        samples = _decode(subset(samples.manifest, cohort.rows.index.to_numpy()), config)
+        cohort = replace(cohort, rows=cohort.rows.reset_index(drop=True))
+    return Dataset.of(samples, cohort)
+
+
+def _hash(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()
 
 
 def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, tuple[str, ...]]:

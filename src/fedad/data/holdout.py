@@ -1,88 +1,140 @@
 """Who trains, who validates and who is tested.
 
-Each site is dealt on its own, so a deployed site that sees only its own people gives them the
-roles that a simulation does. Rounding is by lot, which keeps many small sites fair in sum.
+A site's people stand on a circle, in an order that a hash of their IDs decides, with each label
+spread evenly around it. A role or a fold is an arc of that circle. One more person therefore moves
+only those at the ends of the arcs, and a deployed site needs nobody else's people.
 """
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedad.data.people import People
-from fedad.seeds import generator
+from fedad.data.people import People, name_keys, random_numbers
 
 ROLES = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
-FOLDS = 5
-_SHARES = {TEST: 0.2, VAL: 0.1}
-_DRAWS = 30
+_TEST_SHARE, _VAL_SHARE = 0.2, 0.1
+_VAL_SHARE_WITHOUT_TEST = _VAL_SHARE / (1 - _TEST_SHARE)
+# Giving every label a place in every role at many smaller sites would leave too few in training.
+_LARGE_SITE = 50
 
 
-def assign_roles(people: People, seed: int, fold: int | None) -> np.ndarray:
-    """An index into `ROLES` for each person. Every site keeps somebody in training."""
-    roles = np.empty(len(people), int)
-    by_site = np.split(np.argsort(people.site, kind="stable"), np.bincount(people.site).cumsum())
-    for site, members in zip(people.sites, by_site, strict=False):
-        labels = people.label[members]
-        # Without sites, the draw is repeated to get rare labels into every role. At each of many
-        # sites, that would add up to far too many of them held out.
-        draws = (_deal(labels, seed, site, fold, draw) for draw in range(1 if site else _DRAWS))
-        roles[members] = max(draws, key=lambda dealt: _coverage(labels, dealt))
+def assign_roles(
+    people: People, seed: int, fold: int | None = None, folds: int = 5, test: bool = True
+) -> np.ndarray:
+    """An index into `ROLES` for each person. Without `test`, people only train or validate."""
+    stratum = np.unique(people.site * len(people.labels) + people.label, return_inverse=True)[1]
+    position = _positions(people, stratum, seed)
+    roles = _arcs(position, fold, folds, test)
+    # A fold's test set stays as it is, or somebody would be tested in two folds or in none.
+    movable = (TRAIN, TEST, VAL) if test and fold is None else (TRAIN, VAL)
+    size = np.bincount(people.site)[people.site]
+    large = (size >= _LARGE_SITE) | (np.array(people.sites) == "")[people.site]
+    order = np.argsort(random_numbers(people.key, seed, "roles"))
+    _fill(roles, stratum, order[large[order]], movable, movable)
+    _fill(roles, people.site, order, (TRAIN,), movable)
+    roles[size == 1] = TRAIN
     return roles
 
 
-def fill_empty_roles(people: People, roles: np.ndarray, seed: int, fold: int | None) -> np.ndarray:
-    """Where the lot at small sites gave a role nobody, take its share from all who train.
+def independent_roles(
+    ids: Iterable[str], seed: int, fold: int | None = None, folds: int = 5, test: bool = True
+) -> np.ndarray:
+    """As `assign_roles`, but each role depends on that person's own ID and the seed alone.
 
-    A fold's test set stays as it is, or somebody would be tested in two folds.
+    Differential privacy needs this. The price is that the shares hold only on average.
     """
-    roles = roles.copy()
-    lots = generator(seed, "empty roles", str(fold)).random(len(people))
+    return _arcs(random_numbers(name_keys(ids), seed, "roles"), fold, folds, test)
+
+
+def fill_empty_roles(
+    people: People, roles: np.ndarray, seed: int, needed: Sequence[int], free: np.ndarray
+) -> np.ndarray:
+    """Mend what small sites, each rounding on its own, left empty over the whole cohort.
+
+    Only the people marked in `free` move, and only among training and the `needed` roles.
+    """
+    roles, lots = roles.copy(), random_numbers(people.key, seed, "empty roles")
 
     def alike(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
         return np.bincount(codes, counted)[codes]
 
-    everybody = np.ones(len(people))
-    for role in (TEST, VAL) if fold is None else (VAL,):
-        for _ in range(0 if role in roles else max(1, round(len(people) * _SHARES[role]))):
+    for label in np.setdiff1d(people.label, people.label[roles == TRAIN]):
+        if len(spare := np.flatnonzero((people.label == label) & free & np.isin(roles, needed))):
+            roles[spare[lots[spare].argmin()]] = TRAIN
+    for role in needed:
+        share = _TEST_SHARE if role == TEST else _VAL_SHARE
+        for _ in range(0 if role in roles else max(1, round(len(people) * share))):
             trains = roles == TRAIN
+            if not (trains & free).any():
+                break
             # Reasons not to take somebody, the weightiest last.
             reasons = (
                 lots,
-                alike(people.label, roles == role) / alike(people.label, everybody),
+                alike(people.label, roles == role) / alike(people.label, np.ones(len(people))),
                 alike(people.site, trains) == 1,
                 alike(people.label, trains) == 1,
-                ~trains,
+                ~(trains & free),
             )
             roles[np.lexsort(reasons)[0]] = role
     return roles
 
 
-def _deal(labels: np.ndarray, seed: int, site: str, fold: int | None, draw: int) -> np.ndarray:
-    roles = np.full(len(labels), TRAIN)
-    rng = generator(seed, "roles", site, str(fold), draw)
-    # A minimum at each of many small sites would take most of their people out of training.
-    fewest = int(not site and len(labels) >= len(ROLES))
+def _positions(people: People, stratum: np.ndarray, seed: int) -> np.ndarray:
+    """Each person's place in [0, 1) on their site's circle.
+
+    A named site's circle is turned at random, so that over many small sites the rounding favours
+    no role and no label. Without sites, shares are rounded to the nearest person.
+    """
+    named = (np.array(people.sites) != "")[people.site]
+    site_key = name_keys(people.sites)[people.site]
+    label_key = name_keys(people.labels)[people.label]
+    lot = random_numbers(people.key, seed, "roles")
+    offset = np.where(named, random_numbers(site_key ^ (label_key >> 1), seed, "labels"), 0.5)
+    among_label = (_ranks(stratum, lot) + offset) / np.bincount(stratum)[stratum]
+    # Ties go by label, not by person: which label gets the odd place must not change with them.
+    rank = _ranks(people.site, among_label, random_numbers(label_key, seed, "ties"))
+    turn = np.where(named, random_numbers(site_key, seed, "sites"), 0)
+    return ((rank + 0.5) / np.bincount(people.site)[people.site] + turn) % 1
+
+
+def _ranks(group: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Each item's rank from 0 within its group, by the first key and then by the next."""
+    order = np.lexsort((*keys[::-1], group))
+    ranks = np.empty(len(group), int)
+    ranks[order] = np.arange(len(group)) - np.searchsorted(group[order], group[order])
+    return ranks
+
+
+def _arcs(position: np.ndarray, fold: int | None, folds: int, test: bool) -> np.ndarray:
+    """The test people's arc, followed by the validation people's."""
     if fold is None:
-        _hold_out(labels, roles, TEST, fewest, rng)
-    elif len(labels) > 1:
-        shared = generator(seed, "folds", site)  # by all five folds
-        line = np.lexsort((shared.random(len(labels)), labels))
-        roles[line[(fold + shared.integers(FOLDS)) % FOLDS :: FOLDS]] = TEST
-    _hold_out(labels, roles, VAL, fewest, rng)
+        fold, folds = 0, round(1 / _TEST_SHARE)
+    share = _VAL_SHARE if test else _VAL_SHARE_WITHOUT_TEST
+    roles = np.where((position - (fold + 1) / folds) % 1 < share, VAL, TRAIN)
+    if test:
+        roles[(position * folds).astype(int) == fold] = TEST
     return roles
 
 
-def _hold_out(
-    labels: np.ndarray, roles: np.ndarray, role: int, fewest: int, rng: np.random.Generator
+def _fill(
+    roles: np.ndarray,
+    group: np.ndarray,
+    order: np.ndarray,
+    wanted: Sequence[int],
+    movable: Sequence[int],
 ) -> None:
-    """Take the role's share at even steps along the training people, lined up by label."""
-    line = np.lexsort((rng.random(len(labels)), labels))
-    line = line[roles[line] == TRAIN]
-    count = int(len(labels) * _SHARES[role] + rng.random())
-    count = min(max(count, fewest), len(line) - 1)
-    if count > 0:
-        roles[line[(np.arange(count) * len(line) + rng.integers(len(line))) // count]] = role
+    """Give each group of the people in `order` somebody in each `wanted` role, as far as it can.
 
-
-def _coverage(labels: np.ndarray, roles: np.ndarray) -> list[int]:
-    """How many labels each role has, the role that needs them most first."""
-    return [len(np.unique(labels[roles == role])) for role in (TRAIN, TEST, VAL)]
+    `movable` lists the roles that may give a person up, the one that needs them most first.
+    """
+    counts = np.zeros((group.max() + 1, len(ROLES)), int)
+    np.add.at(counts, (group[order], roles[order]), 1)
+    for rank, role in enumerate(wanted):
+        for lacking in np.flatnonzero((counts[:, role] == 0) & counts.any(axis=1)):
+            held = counts[lacking]
+            donors = [r for i, r in enumerate(movable) if held[r] > (0 if i > rank else 1)]
+            if donors:
+                donor = max(donors, key=held.__getitem__)
+                roles[order[(group[order] == lacking) & (roles[order] == donor)][0]] = role
+                held[[donor, role]] += (-1, 1)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedad.config.schema import Config
+from fedad.config.schema import Partition
 from fedad.data.holdout import ROLES, TRAIN
-from fedad.data.people import People
+from fedad.data.people import People, random_numbers
 from fedad.errors import ConfigError
 from fedad.seeds import generator
 
@@ -13,57 +13,55 @@ _TINY = 1e-9  # keeps a share above zero, so that every row and column can be re
 
 
 def assign_clients(
-    people: People, roles: np.ndarray, config: Config
+    people: People, roles: np.ndarray, partition: Partition, count: int, seed: int
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    """The clients' names, and an index into them for each person."""
-    if config.partition.name == "site":
+    """The clients' names, and an index into them for each person.
+
+    The people of one role and label are lined up by a hash of their IDs, and each client takes a
+    stretch of that line. One more person moves only those at the ends of the stretches.
+    """
+    if partition.name == "site":
         used, client = np.unique(people.site, return_inverse=True)
         return tuple(people.sites[site] for site in used), client
-    count, training = config.clients, int((roles == TRAIN).sum())
+    training = int((roles == TRAIN).sum())
     if count > training:
         raise ConfigError(
             f"clients={count}, but only {training} people are in training: use clients={training} "
             "or fewer"
         )
-    names = tuple(f"client-{number:0{len(str(count))}}" for number in range(1, count + 1))
-    rng = generator(config.seed, "clients")
-    if config.partition.name == "iid":
-        # Dealt like cards, role by role and label by label.
-        order = np.lexsort((rng.random(len(people)), people.label, roles))
-        return names, np.argsort(order) % count
-    return names, _skewed(people.label, roles, _dirichlet(people.label, config, rng), rng)
+    label, client = people.label, np.empty(len(people), int)
+    line = np.lexsort((random_numbers(people.key, seed, "clients"), label))
+    shares = _dirichlet(label, partition, count, seed) if partition.name == "dirichlet" else None
+    for role in range(len(ROLES)):
+        members = line[roles[line] == role]
+        sizes = np.bincount(label[members], minlength=label.max() + 1)
+        if shares is None:
+            counts = np.zeros((len(sizes), count), int)
+            np.add.at(counts, (label[members], np.arange(len(members)) % count), 1)
+        else:
+            counts = _round(shares, sizes)
+            _fill_empty(counts, shares)
+            if role == TRAIN:
+                shares = counts + _TINY  # held-out people follow the skew that training really has
+        client[members] = np.repeat(np.tile(np.arange(count), len(sizes)), counts.ravel())
+    return tuple(f"client-{n:0{len(str(count))}}" for n in range(1, count + 1)), client
 
 
-def _dirichlet(label: np.ndarray, config: Config, rng: np.random.Generator) -> np.ndarray:
+def _dirichlet(label: np.ndarray, partition: Partition, count: int, seed: int) -> np.ndarray:
     """The share of each label (rows) that goes to each client (columns)."""
-    alpha = config.partition.alpha
+    alpha, rng = partition.alpha, generator(seed, "clients")
     if alpha is None:
         raise ConfigError("partition=dirichlet needs a number for partition.alpha")
     sizes = np.bincount(label) + _TINY
-    if not config.partition.equal_sizes:
-        return rng.dirichlet(np.full(config.clients, alpha), len(sizes)) + _TINY
+    if not partition.equal_sizes:
+        return rng.dirichlet(np.full(count, alpha), len(sizes)) + _TINY
     # Each client draws its mix of labels. Sinkhorn scaling then finds the nearest table in which
     # the clients are equal and every label is used up.
-    shares = rng.dirichlet(np.full(len(sizes), alpha), config.clients).T + _TINY
+    shares = rng.dirichlet(np.full(len(sizes), alpha), count).T + _TINY
     for _ in range(_BALANCING_STEPS):
         shares /= shares.sum(axis=0)
         shares *= (sizes / shares.sum(axis=1))[:, None]
     return shares
-
-
-def _skewed(
-    label: np.ndarray, roles: np.ndarray, shares: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    client = np.empty(len(label), int)
-    for role in range(len(ROLES)):
-        members = rng.permutation(np.flatnonzero(roles == role))
-        counts = _round(shares, np.bincount(label[members], minlength=len(shares)))
-        _fill_empty(counts, shares)
-        for code, row in enumerate(counts):
-            client[members[label[members] == code]] = np.repeat(np.arange(len(row)), row)
-        if role == TRAIN:
-            shares = counts + _TINY  # held-out people follow the skew that training really has
-    return client
 
 
 def _round(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike
 
 from fedad.errors import FedadError, RunError
 from fedad.files import atomic
-from fedad.results import metrics
+from fedad.results import metrics, schema
 from fedad.results.events import Events
-from fedad.results.run import FORMAT, arrays
+from fedad.results.run import arrays
 
 Facts = Mapping[str, Any]
 
@@ -62,7 +62,7 @@ def _lock(folder: Path) -> Any:
 class Recorder:
     def __init__(self, folder: Path, facts: Facts) -> None:
         self.folder = folder
-        self._result = {"format": FORMAT, "status": "running", **facts}
+        self._result = {"status": "running", **facts}
         self._events = Events(folder / "tensorboard") if find_spec("tensorboard") else None
 
     def history(self, rows: Sequence[Facts]) -> None:
@@ -141,11 +141,7 @@ class Recorder:
         self._store("failed" if isinstance(error, Exception) else "interrupted")
 
     def _store(self, status: str) -> None:
-        encoded = msgspec.json.encode(
-            self._result | {"status": status}, enc_hook=lambda value: value.tolist()
-        )
-        with atomic(self.folder / "result.json") as scratch:
-            scratch.write_bytes(msgspec.json.format(encoded) + b"\n")
+        schema.write(self.folder, self._result | {"status": status})
         self._result["status"] = status
 
 

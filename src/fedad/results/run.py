@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from fedad.config import Config, from_stored
 from fedad.errors import DataError
 from fedad.files import user_path
 from fedad.notes import Note
+from fedad.results import schema
+from fedad.results.schema import Result
 
-FORMAT = 1
 # A job that died before its first write has no result.json, and is known by its name.
 _BEGUN = {"config.yaml", "train.log"}
-_RUN_NAME = re.compile(r".+-s\d+(-f\d)?-[0-9a-f]{10}")
+_RUN_NAME = re.compile(r".+-s\d+(-f\d+)?-[0-9a-f]{10}")
 
 
 class Run:
@@ -47,35 +50,100 @@ class Run:
             children[:] = sorted(name for name in children if not name.startswith("."))
         return found
 
-    @cached_property
-    def result(self) -> dict[str, Any]:
-        result = self._mapping("result.json", msgspec.json.decode)
-        if result.get("format") != FORMAT:
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Run":
+        """A finished run that is a result, or a `DataError` that says why this folder is not."""
+        run = cls(path)
+        try:
+            status = run.status
+        except DataError as error:
+            raise DataError(f"{error}. Repeat its `fedad train` command to make it anew.") from None
+        if status == "missing":
+            below = "".join(f"\n  {found.path}" for found in cls.find(run.path)[:10])
+            hint = f" Name one of those in it, such as:{below}" if below else ""
+            raise DataError(f"{run.path} is not a run's folder: it has no result.json.{hint}")
+        if status != "finished":
             raise DataError(
-                f"{self.path / 'result.json'} has format {result.get('format')}, and this "
-                f"version of fedad reads format {FORMAT}: use the version that wrote it"
+                f"{run.path} is not finished ({status}): repeat its `fedad train` command first."
             )
-        return result
+        if audit := run.result.get("audit"):
+            raise DataError(
+                f"{run.path} is a control run of a {audit} audit, whose labels may be shuffled."
+            )
+        return run
+
+    @cached_property
+    def result(self) -> Result:
+        """The contents of `result.json`, in today's format whichever release wrote it."""
+        return schema.read(self._mapping(schema.FILE, msgspec.json.decode), self.path / schema.FILE)
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The contents of `config.yaml`."""
         return self._mapping("config.yaml", msgspec.yaml.decode)
+
+    def settings(self, **changes: object) -> Config:
+        """The run's `Config`, with `changes` to top-level settings such as `device`.
+
+        Nothing is imported. Call `plugins.require_allowed` before building a model from it.
+        """
+        return from_stored(self.config | changes, self.path / "config.yaml")
 
     @property
     def notes(self) -> list[Note]:
-        """The run's notes. Anything that leaves the user's machine shows `note.public`."""
-        return [Note(note.partition(": ")[0]) for note in self.result.get("notes", ())]
+        """The run's notes. Anything that is passed on to others shows `note.public`."""
+        return [Note(**fields) for fields in self.result.get("note_details", ())]
+
+    @property
+    def code(self) -> str | None:
+        """Runs that differ in this were computed by different code, and must not be pooled."""
+        return self.result.get("code")
 
     @property
     def status(self) -> str:
         """finished, running (which a killed run also says), interrupted, failed or missing."""
-        stored = (self.path / "result.json").exists()
-        return str(self.result.get("status")) if stored else "missing"
+        return self.result["status"] if (self.path / schema.FILE).exists() else "missing"
+
+    @property
+    def defect(self) -> str | None:
+        """What is damaged or, in a finished run, gone. None if nothing is. This never raises."""
+        try:
+            if self.status != "finished":
+                return None
+            _ = self.config
+        except DataError as error:
+            return str(error)
+        files = self.result.get("files", dict.fromkeys(self._files_of_format_1(), 0))
+        for name, size in files.items():
+            if not (self.path / name).is_file():
+                return f"{self.path / name} is missing"
+            found = (self.path / name).stat().st_size
+            # A table may have had its line ends converted on the way to another computer.
+            if not found or (size and found != size and not name.endswith(".csv")):
+                return f"{self.path / name} is damaged"
+        return None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the run is finished and whole, so that its command has nothing to do."""
+        return self.defect is None and self.status == "finished"
+
+    @property
+    def model_files(self) -> list[Path]:
+        return schema.model_files(self.path)
 
     @cached_property
     def cohort(self) -> pd.DataFrame | None:
-        text = ("image", "subject", "site", "label", "role", "client", "fingerprint")
-        return self._table("cohort.csv", text)
+        text = ["image", "subject", "site", "label", "role", "client", "fingerprint"]
+        kinds = {}
+        with suppress(DataError):  # the split stays readable beside a damaged result.json
+            kinds = self.result.get("data", {}).get("covariates", {})
+        return self._table("cohort.csv", text, [c for c in kinds if kinds[c] == "category"])
+
+    @cached_property
+    def inherited(self) -> pd.DataFrame | None:
+        """The people who trained or selected the weights that this run started from."""
+        return self._table("inherited.csv", ("subject", "fingerprint", "role"))
 
     @cached_property
     def history(self) -> pd.DataFrame | None:
@@ -96,11 +164,17 @@ class Run:
         except DataError:
             details = ["unreadable"]
         if details == ["finished"]:
-            test = self.result["test"]
-            shown = ("accuracy", "balanced_accuracy", "auc")
-            details += [f"{name}={test[name]:.3f}" for name in shown if test[name] is not None]
-            details += ["synthetic"] * bool(self.result.get("synthetic"))
+            test = self.result.get("test", {})
+            shown = ("accuracy", "balanced_accuracy", "auc", "mae", "c_index")
+            details += [f"{name}={test[name]:.3f}" for name in shown if test.get(name) is not None]
+            if self.result.get("synthetic"):
+                details.append("synthetic")
         return f"<Run {self.path}: {', '.join(details)}>"
+
+    def _files_of_format_1(self) -> list[str]:
+        isolated = self.config.get("setting") == "isolated"
+        model = "clients/1.safetensors" if isolated else "model.safetensors"
+        return [model] if self.result.get("deployed") else [model, "predictions.csv"]
 
     def _mapping(self, name: str, decode: Any) -> dict[str, Any]:
         try:
@@ -110,14 +184,17 @@ class Run:
         except (msgspec.DecodeError, UnicodeError) as error:
             raise DataError(f"{self.path / name} is damaged: {error}") from None
 
-    def _table(self, name: str, text: Sequence[str]) -> pd.DataFrame | None:
+    def _table(
+        self, name: str, text: Sequence[str], categories: Sequence[str] = ()
+    ) -> pd.DataFrame | None:
+        """`text` and `categories` are read as strings, and only the latter can be NA."""
         if not (self.path / name).exists():
             return None
         try:
             # Names such as "NA" and "007" must come back as they were written.
             table = pd.read_csv(
                 self.path / name,
-                dtype=dict.fromkeys(text, str),
+                dtype=dict.fromkeys([*text, *categories], str),
                 keep_default_na=False,
                 na_values=[""],
             )

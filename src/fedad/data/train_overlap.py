@@ -1,0 +1,193 @@
+"""Whom a model has met, since it predicts them too well.
+
+A model file says nothing about people, not even in hashes: IDs are few enough to try them all,
+and the file is made to be shared. The people are in its run's folder. So that a copy of the file
+can be traced once that folder is gone, they are also listed in this user's cache.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+
+from fedad.data.holdout import ROLES
+from fedad.data.people import loose_id
+from fedad.errors import DataError
+from fedad.files import atomic, user_path
+from fedad.notes import some
+from fedad.results.run import Run
+from fedad.seeds import digest
+
+_COLUMNS = ["subject", "fingerprint", "role"]
+
+
+@dataclass(frozen=True)
+class Met:
+    """The people who trained a model (`role` is train) or selected it (val).
+
+    `people` has the columns `subject, fingerprint, role`, and includes those of every run that the
+    model was started from. Without `complete`, the model may have met others too.
+    """
+
+    people: pd.DataFrame
+    complete: bool
+
+    def roles(self, subjects: Sequence[str], fingerprints: Sequence[str]) -> list[str]:
+        """For each row, "train", "val" or, for somebody whom the model is not known to know, ""."""
+        return roles_in(self.people, subjects, fingerprints)
+
+
+def met_by_run(run: Run, client: str | None = None) -> Met:
+    """Whom a run's model has met. An isolated `client`'s has met only its own people."""
+    start = run.result.get("warm_start")
+    parts = (
+        [Met(run.inherited, bool(start and start["known"]))] if run.inherited is not None else []
+    )
+    if start and not parts:
+        parts = [_earlier_release_start(run)]
+    if (cohort := run.cohort) is None:
+        return _union([*parts, _unknown()])
+    if lacking := {*_COLUMNS, "client"} - set(cohort.columns):
+        raise DataError(f"The run's cohort.csv has no column {min(lacking)}: restore or remove it.")
+    if client is not None and run.config.get("setting") == "isolated":
+        cohort = cohort[cohort["client"] == client]
+    return _union([*parts, Met(cohort.loc[cohort["role"] != "test", _COLUMNS], True)])
+
+
+def met_by_file(path: Path, cache: Path | None = None, search: Path | None = None) -> Met:
+    """Whom a weights file has met: by its run's folder, the `cache`, or its twin below `search`."""
+    client, real = _owner(path), path.resolve()
+    folder = real.parents[1] if real.parent.name == "clients" else real.parent
+    found = _unknown()
+    with suppress(DataError):
+        if (run := Run(folder)).status != "missing" and _is_model_of(run, real):
+            found = met_by_run(run, client)
+    if found.complete:
+        return found
+    content = _sha256(path)
+    if cache and (record := cache / "people" / f"{content}.txt").is_file():
+        with suppress(OSError, ValueError):
+            stored = json.loads(record.with_name(record.read_text()).read_bytes())
+            return Met(pd.DataFrame(stored["people"], columns=_COLUMNS), stored["complete"])
+    size = path.stat().st_size
+    for run in Run.find(search) if search else ():
+        if any(f.stat().st_size == size and _sha256(f) == content for f in run.model_files):
+            with suppress(DataError):
+                return met_by_run(run, client)
+    return found
+
+
+def remember(run: Run, cache: Path) -> None:
+    """List a finished run's people in the cache, under the hash of each of its model files."""
+    isolated = run.config.get("setting") == "isolated"
+    lists: dict[str | None, str] = {}
+    for file in run.model_files:
+        client = _owner(file) if isolated else None
+        if client not in lists:
+            met = met_by_run(run, client)
+            content = json.dumps(
+                {"people": met.people.to_numpy().tolist(), "complete": met.complete}
+            )
+            lists[client] = f"{digest(content)}.json"
+            _write_private(cache / "people" / lists[client], content)
+        _write_private(cache / "people" / f"{_sha256(file)}.txt", lists[client])
+
+
+def require_unmet(met: Met, cohort: pd.DataFrame, weights: str) -> None:
+    """Refuse to start from weights that know the people who would judge the new model.
+
+    `cohort` has the new run's `subject, fingerprint, role`.
+    """
+    earlier = pd.Series(met.roles(cohort["subject"].tolist(), cohort["fingerprint"].tolist()))
+    tested, validated = cohort["role"] == "test", cohort["role"] == "val"
+    overlaps = {
+        ("test", "trained"): tested & (earlier == "train"),
+        ("test", "selected"): tested & (earlier == "val"),
+        ("validation", "trained"): validated & (earlier == "train"),
+    }
+    problems = [
+        f"{len(people)} of this run's {role} people {did} them: {some(people)}"
+        for (role, did), rows in overlaps.items()
+        if (people := set(cohort["subject"][rows]))
+    ]
+    if problems:
+        advice = (
+            "Add roles_from=RUN, the folder of the run that made the weights, so that everybody "
+            "keeps their role. If these are other people with the same IDs, change the IDs."
+        )
+        heading = f"backbone.weights={weights} would make the scores too high"
+        raise DataError.listing(heading, [*problems, advice])
+
+
+def roles_in(
+    known: pd.DataFrame, subjects: Sequence[str], fingerprints: Sequence[str]
+) -> list[str]:
+    """Each row's role in `known`, by ID or by identical image; "" if it is not there.
+
+    Of several roles, the one nearest to training counts. An ID may be spelled otherwise, as `7`
+    for `sub-007`, unless both spellings occur in `subjects` and so are two people.
+    """
+    codes = pd.Index(ROLES).get_indexer(known["role"])
+
+    def first_role(keys: Iterable[str]) -> dict[str, int]:
+        pairs = sorted(zip(keys, codes.tolist(), strict=True), reverse=True)
+        return {key: code for key, code in pairs if key}
+
+    present, none = set(subjects), len(ROLES)
+    by_id, by_image = first_role(known["subject"]), first_role(known["fingerprint"])
+    by_loose_id = first_role("" if name in present else loose_id(name) for name in known["subject"])
+    for name in present - by_id.keys():
+        by_id[name] = by_loose_id.get(loose_id(name), none)
+    return [
+        (*ROLES, "")[min(by_id[subject], by_image.get(fingerprint, none))]
+        for subject, fingerprint in zip(subjects, fingerprints, strict=True)
+    ]
+
+
+def _earlier_release_start(run: Run) -> Met:
+    """A run of format 1 did not list the people behind its starting weights, which may remain."""
+    path = user_path(run.config["backbone"]["weights"])
+    unchanged = path.is_file() and run.result.get("weights") == f"sha256:{_sha256(path)}"
+    own = unchanged and run.path.resolve() in path.resolve().parents
+    return met_by_file(path) if unchanged and not own else _unknown()
+
+
+def _is_model_of(run: Run, path: Path) -> bool:
+    """Another file may have been put into the folder, or over one of its models."""
+    name = path.relative_to(run.path.resolve()).as_posix()
+    if "files" not in run.result:
+        return name == "model.safetensors" or name.startswith("clients/")
+    return run.result["files"].get(name) == path.stat().st_size
+
+
+def _owner(path: Path) -> str | None:
+    try:
+        with safe_open(path, "np") as file:
+            return json.loads((file.metadata() or {}).get("fedad", "{}")).get("client")
+    except (OSError, SafetensorError):
+        return None  # the code that loads the weights explains a file that it cannot read
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _unknown() -> Met:
+    return Met(pd.DataFrame(columns=_COLUMNS, dtype=str), False)
+
+
+def _union(parts: Sequence[Met]) -> Met:
+    people = pd.concat([part.people[_COLUMNS] for part in parts]).drop_duplicates()
+    return Met(people.reset_index(drop=True), all(part.complete for part in parts))
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,132 @@
+"""The keys of `result.json`, and the one place that writes and reads it.
+
+To store something new, add its key here. A key that readers may lack needs no new `FORMAT`; a
+changed meaning does, with a step in `migration.py`. Keys that are not listed here are kept.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Required, TypedDict, cast
+
+import msgspec
+
+from fedad.errors import DataError
+from fedad.files import atomic
+from fedad.results import migration
+
+FORMAT = 2
+FILE = "result.json"
+
+Scores = dict[str, float | None]  # by metric, such as auc or mae; None where undefined
+Intervals = dict[str, list[float] | None]  # [low, high] by metric
+
+
+class Assessment(TypedDict, total=False):
+    """The scores of some test people."""
+
+    people: int | None
+    scans: int
+    test: Scores
+    intervals: Intervals
+
+
+class Outcome(TypedDict, total=False):
+    """How a round loop ended."""
+
+    best_round: int | None
+    rounds: int | None
+    validation: Scores | None
+
+
+class DataFacts(TypedDict, total=False):
+    id: str
+    test_id: str
+    key: str
+    features: str | None
+    people: int | None
+    scans: int | None
+    covariates: dict[str, Literal["number", "category"]]
+
+
+class StoredNote(TypedDict):
+    """The fields of a `fedad.notes.Note`."""
+
+    text: str
+    names: list[str]
+    total: int
+    important: bool
+
+
+class WarmStart(TypedDict):
+    people: int  # who trained or selected the starting weights
+    known: bool  # False if there may have been others
+
+
+class Result(Assessment, Outcome, total=False):
+    format: Required[int]
+    status: Required[Literal["running", "finished", "failed", "interrupted"]]
+    error: str
+
+    classes: list[str]
+    majority: str | None
+    baseline: Scores
+    confusion: list[list[int]]
+    clients: dict[str, Assessment]
+    sites: dict[str, Assessment]
+    loops: dict[str, Outcome]
+
+    data: DataFacts
+    synthetic: bool
+    pretrained: bool | None
+    weights: str | None
+    warm_start: WarmStart
+    typed: dict[str, str]  # the file names that the user gave, by setting
+    notes: list[str]
+    note_details: list[StoredNote]
+    audit: str
+    deployed: bool
+    absent: dict[str, list[int]]
+
+    identity: str  # a hash of the settings and the data
+    code: str  # a hash of the source code that computed the result
+    files: dict[str, int]  # the size of each table and model, once finished
+    device: str
+    precision: str
+    versions: dict[str, str]
+    seconds: dict[str, float]
+
+
+def write(folder: Path, result: Mapping[str, Any]) -> None:
+    """Store `result`, whose `notes` are `Note`s and whose numbers may be NumPy's."""
+    notes = result.get("notes", ())
+    stored = {"format": FORMAT, **result}
+    stored |= {"notes": [str(note) for note in notes], "note_details": migration.details(notes)}
+    if result["status"] == "finished":
+        files = [*folder.glob("*.csv"), *model_files(folder)]
+        stored["files"] = {
+            f.relative_to(folder).as_posix(): f.stat().st_size for f in sorted(files)
+        }
+    encoded = msgspec.json.encode(stored, enc_hook=lambda value: value.tolist())
+    with atomic(folder / FILE) as scratch:
+        scratch.write_bytes(msgspec.json.format(encoded) + b"\n")
+
+
+def read(stored: dict[str, Any], path: Path) -> Result:
+    """Check what was decoded from `path`, and bring it to today's format."""
+    found = stored.get("format")
+    if isinstance(found, int) and found not in (1, FORMAT):
+        raise DataError(
+            f"{path} has format {found}, and this version of fedad reads formats 1 and {FORMAT}: "
+            "use the version that wrote it"
+        )
+    try:
+        msgspec.convert(stored, Result)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{path} is damaged: {error}") from None
+    if stored["status"] == "finished" and not stored.keys() & {"test", "validation", "loops"}:
+        raise DataError(f"{path} is damaged: it has no scores")
+    return cast(Result, migration.from_format_1(stored) if found == 1 else stored)
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("model.safetensors"), *folder.glob("clients/[0-9]*.safetensors")])
