@@ -1,4 +1,5 @@
 # Later entries win, so a backbone, a data source, a method or a preset can bring its own defaults.
+# A key that starts with _ is no setting, but a table that settings look their values up in.
 defaults:
   - _self_
   - launch: base
@@ -36,8 +37,12 @@ local_epochs: 1
 batch_size: 32
 optimizer: adam
 momentum: 0.0 # of sgd
-lr: ${if_equal:${optimizer},sgd,0.01,1e-4}
-table_lr: ${if_equal:${optimizer},sgd,0.05,null} # the table branch's own rate; null means lr
+lr: ${_lr.${optimizer}.network}
+table_lr: ${_lr.${optimizer}.table_branch} # the table branch's own rate; null means lr
+_lr: # where those two come from, unless you set them; table_only is for backbone=mlp
+  adam: {network: 1e-4, table_branch: null, table_only: 1e-3}
+  adamw: ${.adam}
+  sgd: {network: 0.01, table_branch: 0.05, table_only: 0.05}
 schedule: constant
 weight_decay: 1e-4
 clip: 1.0 # each side of the cut clips its own gradient norm; null turns it off

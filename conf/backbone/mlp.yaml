@@ -7,5 +7,5 @@ backbone:
   reads_table: true
 split: none
 # At the rate for fine-tuning, a small network from scratch is still learning after 80 rounds.
-lr: ${if_equal:${optimizer},sgd,0.05,1e-3}
+lr: ${_lr.${optimizer}.table_only}
 table_lr: null # the table branch is the whole model, so lr must reach it

@@ -6,14 +6,19 @@ defaults:
   - override /data: adni
   - override /partition: site
 
+_source: # what only some sources need
+  adni: {visits: baseline, site_by: phase}
+  bids: {visits: baseline}
+  demo: {register: false} # it is drawn in MNI space
+
 data:
   classes: [CN, AD]
   features: [age, sex, apoe4]
-  visits: ${if_equal:${data.name},adni,baseline,${if_equal:${data.name},bids,baseline,null}}
-  site_by: ${if_equal:${data.name},adni,phase,null}
+  visits: ${oc.select:_source.${data.name}.visits,null}
+  site_by: ${oc.select:_source.${data.name}.site_by,null}
 view: volume
 preprocess:
-  register: ${if_equal:${data.name},demo,false,true} # the demo is drawn in MNI space
+  register: ${oc.select:_source.${data.name}.register,true}
 augment:
   enabled: false
 rounds: 200

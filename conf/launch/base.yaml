@@ -6,7 +6,7 @@ hydra:
     chdir: false
   output_subdir: null
   sweep:
-    dir: ${output_dir}/.sweeps
+    dir: "" # for the launcher's own files; empty means output_dir/.sweeps
     subdir: .
   # fedad reports each job itself, and keeps its log in the run's folder.
   hydra_logging:

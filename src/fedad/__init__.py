@@ -5,12 +5,15 @@ as strings or as keywords:
 
     run = fedad.train("data.table=scans.csv", data="table", backbone="resnet18", clients=7)
 
+`backbone`, `agg`, `loss` and `data` also take your own object, class or function.
+
 Failures are raised as `fedad.errors.FedadError`.
 """
 
 # Imports are inside the functions, so that `fedad --help` does not wait for torch or pandas.
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fedad.audit import DECODER_STEPS
@@ -25,13 +28,19 @@ if TYPE_CHECKING:
 
     from fedad.audit.findings import Findings
     from fedad.config import Config
+    from fedad.data.manifest import Manifest
     from fedad.data.prepare import Prepared
     from fedad.results.report import Report
     from fedad.results.run import Run
+    from fedad.training.aggregator import Aggregator, ClientContext, ServerContext
 
 __version__ = "0.1.0"
 __all__ = [
+    "Aggregator",
+    "ClientContext",
+    "Manifest",
     "Run",
+    "ServerContext",
     "audit_leakage",
     "audit_privacy",
     "cuts",
@@ -41,6 +50,13 @@ __all__ = [
     "sweep",
     "train",
 ]
+_CLASSES = {
+    "Aggregator": "fedad.training.aggregator",
+    "ClientContext": "fedad.training.aggregator",
+    "ServerContext": "fedad.training.aggregator",
+    "Manifest": "fedad.data.manifest",
+    "Run": "fedad.results.run",
+}
 
 
 def train(*overrides: str, **settings: object) -> Run:
@@ -59,10 +75,9 @@ def sweep(*overrides: str, **settings: object) -> list[Run]:
 
     If some jobs fail, the others still run, and then a `RunError` lists the failures.
     """
-    from fedad.config.arguments import from_python
     from fedad.config.load import load_sweep
 
-    plan = load_sweep(from_python(overrides, settings, sweep=True))
+    plan = load_sweep(overrides, settings)
     from fedad import sweeps
 
     return sweeps.run(plan)
@@ -159,16 +174,13 @@ def _path(typed: str | PathLike[str] | None) -> Path | None:
 
 def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:
     from fedad.config import load
-    from fedad.config.arguments import from_python
 
-    return load(from_python(overrides, settings))
+    return load(overrides, settings)
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "Run":
+        if name not in _CLASSES:
             raise AttributeError(f"module 'fedad' has no attribute {name!r}")
-        from fedad.results.run import Run
-
-        return Run
+        return getattr(import_module(_CLASSES[name]), name)

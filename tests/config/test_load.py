@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from fedad.config import load
-from fedad.config.arguments import from_python
-from fedad.config.compose import Composer
 from fedad.config.load import load_sweep
 from fedad.errors import ConfigError
 
@@ -65,7 +64,7 @@ def test_any_path_arrives_as_typed():
     for _ in range(15):
         path = "d" + "".join(rng.choices("ab é漢,=~'\"\\/()[]{}:#*1.", k=10))
         assert load([f"output_dir={path}"]).output_dir == path
-        assert load_sweep(from_python([], {"cache_dir": path})).points[0].config.cache_dir == path
+        assert load_sweep([], {"cache_dir": path}).points[0].config.cache_dir == path
 
 
 def test_text_stays_text():
@@ -96,7 +95,7 @@ def test_keywords_equal_overrides():
         "clip": None,
     }
     typed = "data=table augment.enabled=false lr=0.00001 clip=null data.classes=['a,b','c]']"
-    config = load(from_python([], settings))
+    config = load([], settings)
     assert config == load([*typed.split(), "data.table=a b.csv"])
     assert config.data.classes == ("a,b", "c]")
 
@@ -129,7 +128,7 @@ def test_the_command_line_narrows_the_grid():
 
 def test_a_list_is_an_axis_unless_the_key_holds_one():
     settings = {"seed": range(2), "data.classes": ["CN", "AD"], "data.features": [["age"], ["sex"]]}
-    configs = [point.config for point in load_sweep(from_python([], settings, sweep=True)).points]
+    configs = [point.config for point in load_sweep([], settings).points]
     assert [(c.seed, *c.data.features, *c.data.classes) for c in configs] == [
         (seed, feature, "CN", "AD") for seed in (0, 1) for feature in ("age", "sex")
     ]
@@ -137,7 +136,7 @@ def test_a_list_is_an_axis_unless_the_key_holds_one():
 
 def test_an_array_is_a_list():
     settings = {"lr": np.array([0.1, 0.01]), "data.features": np.array(["age", "sex"])}
-    configs = [point.config for point in load_sweep(from_python([], settings, sweep=True)).points]
+    configs = [point.config for point in load_sweep([], settings).points]
     assert [(c.lr, *c.data.features) for c in configs] == [(lr, "age", "sex") for lr in (0.1, 0.01)]
 
 
@@ -159,10 +158,8 @@ def test_a_bad_sweep_is_refused(typed, expected):
 
 
 def test_a_missing_launcher_names_its_extra(monkeypatch):
-    options = Composer.options
-    monkeypatch.setattr(
-        Composer, "options", lambda self, group: [o for o in options(self, group) if o != "ray"]
-    )
+    load()  # which finds Hydra's plugins
+    monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["launcher"], "ray.yaml", raising=False)
     with pytest.raises(ConfigError, match="`ray` extra"):
         load_sweep(["hydra/launcher=ray"])
 
@@ -193,7 +190,7 @@ def test_a_preset_may_choose_the_launcher_and_the_axes(preset):
         "hydra:\n  launcher:\n    timeout_min: 5\n  sweeper:\n    params:\n      seed: 1,2"
     )
     sweep = load_sweep(preset(GLOBAL + text))
-    launcher = sweep.composed.hydra.launcher
+    launcher = sweep.launcher_config().hydra.launcher
     assert (len(sweep.points), launcher.timeout_min, launcher.max_num_timeout) == (2, 5, 10)
 
 
@@ -204,7 +201,7 @@ def test_a_preset_may_choose_the_launcher_and_the_axes(preset):
         (GLOBAL + "clints: 9", "Did you mean clients"),
         (GLOBAL + "agg: fedprox", "override /agg: fedprox"),
         (GLOBAL + "clients: [", "mine.yaml"),
-        (GLOBAL + "defaults:\n  - override /agg: fedprx", "agg/fedprx"),
+        (GLOBAL + "defaults:\n  - override /agg: fedprx", "Did you mean agg=fedprox"),
     ],
 )
 def test_a_mistake_in_a_preset_is_explained(preset, text, expected):

@@ -4,7 +4,7 @@ import pytest
 
 import fedad
 from fedad.errors import RunError
-from fedad.sweeps.launch import Status, Task, _on_workers
+from fedad.sweeps.launch import Status, Worker, _on_workers
 
 TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
 
@@ -24,41 +24,41 @@ def test_joblib_workers_give_the_runs_of_a_plain_sweep(tmp_path, monkeypatch):
 class Pool:
     """Two jobs at a time. As with joblib, a death takes down the whole pool."""
 
-    def __init__(self, task, deaths):
-        self.task, self.deaths = task, deaths
+    def __init__(self, worker, deaths):
+        self.worker, self.deaths = worker, deaths
 
     def launch(self, batch, initial_job_idx):
         numbers = [int(overrides[-1].partition("=")[2]) for overrides in batch]
         for pair in (numbers[at : at + 2] for at in range(0, len(numbers), 2)):
             for number in pair:
-                self.task.store(number, Status("started"))
+                self.worker.store(number, Status("started"))
             for number in pair:
                 if self.deaths.get(number):
                     self.deaths[number] -= 1
                     raise RuntimeError("killed")
             for number in pair:
-                self.task.store(number, Status("finished"))
+                self.worker.store(number, Status("finished"))
         return []
 
 
 @pytest.fixture
-def task(tmp_path):
+def worker(tmp_path):
     job = SimpleNamespace(name="job", point=SimpleNamespace(overrides=()))
-    return Task([job] * 5, tmp_path, tmp_path)
+    return Worker([job] * 5, tmp_path, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("deaths", "failed"), [({1: 1}, []), ({1: 99}, [1]), ({0: 99, 3: 99, 4: 1}, [0, 3])]
 )
-def test_only_a_job_that_keeps_dying_fails(task, deaths, failed):
-    _on_workers(Pool(task, deaths), task)
-    states = [task.status(number).state for number in range(5)]
+def test_only_a_job_that_keeps_dying_fails(worker, deaths, failed):
+    _on_workers(Pool(worker, deaths), worker)
+    states = [worker.status(number).state for number in range(5)]
     assert states == ["failed" if number in failed else "finished" for number in range(5)]
 
 
-def test_a_launcher_that_starts_nothing_is_an_error(task):
+def test_a_launcher_that_starts_nothing_is_an_error(worker):
     def launch(batch, initial_job_idx):
         raise ConnectionError("no cluster")
 
     with pytest.raises(RunError, match="no cluster"):
-        _on_workers(SimpleNamespace(launch=launch), task)
+        _on_workers(SimpleNamespace(launch=launch), worker)

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from fedad.config import Config, load
-from fedad.config.arguments import Arguments, from_python
+from fedad.config import Config, load, typed_keys
 from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
 from fedad.errors import ConfigError, DataError
@@ -21,7 +20,7 @@ def run(
     """A run with its own settings, except for those that say where things are on this machine."""
     found = Run(folder)
     _require_result(found)
-    return found, _settings(found, from_python(overrides, keywords))
+    return found, _settings(found, overrides, keywords)
 
 
 def _require_result(run: Run) -> None:
@@ -35,13 +34,13 @@ def _require_result(run: Run) -> None:
         raise DataError(f"{run.path} was deployed, so its images are at the sites")
 
 
-def _settings(run: Run, typed: Sequence[str]) -> Config:
-    moved = [text.partition("=")[0] for text in Arguments.read(typed).overrides]
+def _settings(run: Run, typed: Sequence[str], keywords: Mapping[str, object]) -> Config:
+    moved = sorted(typed_keys(typed, keywords))
     if fixed := [key for key in moved if key not in _LOCAL]:
         raise ConfigError(
             f"{', '.join(fixed)}: the run has its own settings. Only {', '.join(_LOCAL)} can change"
         )
-    here = load(["data=table", *typed])
+    here = load(["data=table", *typed], keywords)
     places = {key: getattr(here.data, key) for key in ("root", "table") if f"data.{key}" in moved}
     data = run.config.get("data", {}) | places
     stored = run.config | {"device": here.device, "cache_dir": here.cache_dir, "data": data}

@@ -3,6 +3,7 @@
 import textwrap
 
 import msgspec
+from omegaconf import OmegaConf
 
 import fedad
 from fedad.config import keys, load
@@ -20,6 +21,7 @@ examples:
   fedad train experiment=quick
   fedad train backbone=resnet50 agg=fedprox agg.mu=0.01 clients=7
   fedad train data=table data.table=scans.csv 'data.classes=[CN,AD]'
+  fedad train backbone=custom backbone._target_=my_module.MyNet backbone.depth=3
   fedad train -m agg=fedavg,fedprox seed=0,1,2
   fedad train -m experiment=grid hydra/launcher=submitit_slurm
 
@@ -41,7 +43,7 @@ _MAIN_SETTINGS = {
     "data.classes": "the labels to keep, as in [CN,AD]",
     "view": "for 3D scans: {}",
     "image_size": "pixels a side",
-    "backbone": "{}; or another of timm's ResNets and DenseNets",
+    "backbone": "{}; or any timm model, such as convnext_tiny",
     "backbone.weights": "imagenet, none or a .safetensors file",
     "split": "the client's last stage: {}",
     "setting": "{}",
@@ -53,9 +55,13 @@ _MAIN_SETTINGS = {
     "local_epochs": "passes over a client's data in a round",
     "batch_size": "scans in a step",
     "lr": "the learning rate",
-    "patience": "rounds without a better validation loss before stopping; null never stops",
+    "select": "the validation measure that picks the best round: {}",
+    "patience": "rounds without a better validation score before stopping; null never stops",
     "seed": "fixes the split, the clients and the training",
-    "fold": "0 to 4 for five-fold cross-validation",
+    "fold": "the test fold of a cross-validation, from 0",
+    "folds": "how many folds there are",
+    "test_site": "a site that is the whole test set, and trains nothing",
+    "roles_from": "an earlier run, whose people keep their roles",
     "device": "{}",
     "precision": "{}",
     "output_dir": "where run folders go",
@@ -81,11 +87,11 @@ def main(argv: list[str]) -> int:
 def _settings() -> str:
     """Defaults and choices come from `conf/` and the schema, so that the help cannot go stale."""
     composer = Composer()
-    defaults = dict(keys.flatten(msgspec.to_builtins(load())))
+    defaults = OmegaConf.create(msgspec.to_builtins(load()))
     lines = []
     for key, about in _MAIN_SETTINGS.items():
-        default = defaults.get(f"{key}.name", defaults.get(key))
-        start = f"  {key}={'null' if default is None else default}".ljust(29)
+        default = OmegaConf.select(defaults, f"{key}.name" if key in keys.SECTIONS else key)
+        start = f"  {key}={keys.show(default)}".ljust(29)
         text = about.format(keys.either(composer.options(key) or keys.choices(key)))
         lines.append(textwrap.fill(text, 96, initial_indent=start, subsequent_indent=" " * 29))
     return "\n".join(lines)

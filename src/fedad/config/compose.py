@@ -1,16 +1,22 @@
-"""Hydra's composition of `conf/`, kept apart from any Hydra app that fedad runs inside."""
+"""One job's settings: Hydra composes the chosen files of `conf/`, and typed values go on top.
 
+Hydra needs 50 ms or more to compose, so it does so once for each choice of files, however many
+jobs share it.
+"""
+
+import copy
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
+from hydra import initialize_config_dir, version
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -18,155 +24,208 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedad.config import keys
+from fedad.config.arguments import Interpolation
 from fedad.config.suggest import did_you_mean, nearest
 from fedad.errors import ConfigError
-from fedad.plugins import CONF
+from fedad.plugins import CONF, user_targets
 
-# Asking timm would take seconds. Its depths tell resnet34 from a slip such as resnet5.
-_TIMM_NAME = re.compile(
-    r"[a-z_]*(resnex?t[a-z]*(10|14|18|26|34|50|101|152|200|269|270|350|420)"
-    r"|densenet[a-z]*(121|161|169|201|264))(?!\d)[\w.]*"
-)
+# Not "config", which a surrounding Hydra app may have stored a schema under.
+_PRIMARY = "_fedad_config"
+# A data source's settings for a frozen, pretrained trunk.
+_FROZEN = "data/frozen"
 _LAUNCHER_EXTRAS = {
     "joblib": "joblib",
     "ray": "ray",
     "submitit_local": "slurm",
     "submitit_slurm": "slurm",
 }
-
-# ${if_equal:A,B,THEN,ELSE} lets a default hold only while another setting has a certain value.
-OmegaConf.register_new_resolver(
-    "if_equal", lambda a, b, then, otherwise: then if a == b else otherwise, replace=True
+# timm takes seconds to import, so the likeliest slips are caught here: a depth that does not exist.
+_NO_SUCH_DEPTH = re.compile(
+    r"resnet(?!(10|14|18|26|32|33|34|50|51|61|101|152|200)$)\d*|densenet(?!(121|161|169|201|264)$)\d*"
 )
 
 
 class Composer:
-    """Hydra's public `compose` needs its one global instance, so this holds a loader of its own."""
+    """Composes from `conf/` and the user's `config_dir`, with overrides of Hydra's own settings."""
 
-    def __init__(self, config_dir: Path | None = None) -> None:
-        setup_globals()
-        search_path = create_config_search_path(f"file://{CONF}")
-        if config_dir:
-            # First, so that a user's file wins over a bundled one of the same name.
-            search_path.prepend("user", f"file://{config_dir}")
-        self.loader = ConfigLoaderImpl(search_path)
+    def __init__(self, config_dir: Path | None = None, hydra: Sequence[str] = ()) -> None:
+        # The user's folder is first, so that its file wins over a bundled one of the same name.
         self._folders = [config_dir, CONF] if config_dir else [CONF]
-        self._parser = OverridesParser.create(self.loader)
+        self.loader = _config_loader(self._folders[0])
+        self._hydra = [f"hydra.searchpath=[{quote(f'file://{CONF}')}]", *hydra]
+        self._composed: dict[tuple[str, ...], tuple[DictConfig, Any]] = {}
+        self._groups: dict[str, list[str]] = {}
+        for folder in self._folders:
+            for file in sorted(folder.glob("[!_.]*/[!_.]*.yaml")):
+                self._groups.setdefault(file.parent.name, []).append(file.stem)
 
     def options(self, group: str) -> list[str]:
         """The files of a group such as `agg`; none for any other key."""
-        if group.startswith("hydra/"):
-            return self.loader.get_group_options(group)
-        files = (file for folder in self._folders for file in (folder / group).glob("[!_]*.yaml"))
-        return sorted({file.stem for file in files})
+        return sorted(set(self._groups.get(group, ())))
 
-    def parse(self, override: str) -> Override:
-        try:
-            return self._parser.parse_overrides([override])[0]
-        except HydraException:
-            key = override.partition("=")[0].lstrip("+")
-            if key not in keys.KEYS and not key.startswith("hydra") and not self.options(key):
-                raise ConfigError(self._unknown_key(key)) from None
-            valid = keys.either(self.options(key)) or (key in keys.KEYS and keys.valid_values(key))
-            hint = f"{key} must be {valid}" if valid else "put the value in quotes"
-            raise ConfigError(f"{override} cannot be read: {hint}.") from None
+    def files(self, values: Mapping[str, Any], *more: str) -> DictConfig:
+        """The files that `values` choose, as Hydra composed them, with its own under `hydra`."""
+        return self._compose(*self._choose(values)[0], *more)[0]
 
-    def compose(self, overrides: Sequence[str]) -> DictConfig:
-        """One job's settings, with Hydra's own under `hydra`."""
-        try:
-            with isolated():
-                return self.loader.load_configuration("config", self.spell(overrides), RunMode.RUN)
-        except MissingConfigException as error:
-            raise ConfigError(str(error).partition("\n\nConfig search path")[0]) from None
-        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-            if refused := re.match(r"Could not override '(.+?)'\.\nTo append", str(error)):
-                raise ConfigError(self._unknown_key(refused[1], overrides)) from None
-            raise ConfigError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+    def settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The chosen files with `values` on top. Interpolations are not resolved yet."""
+        choices, implied = self._choose(values)
+        settings = self._overlay(choices, implied, values)
+        chosen = self._compose(*choices)[0].hydra.runtime.choices
+        if frozen := [f"{group}=[]" for group in chosen if group.startswith(_FROZEN)]:
+            plain = self._overlay([*choices, *frozen], implied, values)
+            backbone = (plain if plain["backbone"]["weights"] == "none" else settings)["backbone"]
+            if backbone["freeze"] != "stage4":
+                return plain
+        return settings
 
-    def spell(self, overrides: Sequence[str]) -> list[str]:
-        """The overrides as Hydra needs them, with each group's choice checked."""
-        given = dict(override.split("=", 1) for override in overrides)
-        given = {self._without_plus(key): value for key, value in given.items()}
-        implied = {}
-        custom = tuple(f"{group}." for group in keys.PLUGINS if f"{group}._target_" in given)
-        if given.get("hydra/launcher") in self.options("launch"):
-            implied["launch"] = given["hydra/launcher"]
-        for key, value in given.items():
+    def _choose(self, values: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+        """Hydra's overrides for the groups among `values`, and the values that those imply."""
+        chosen: dict[str, str] = {}
+        implied: dict[str, Any] = {}
+        for group, value in values.items():
+            if not (options := self.options(group)):
+                continue
+            choice = keys.show(value).removesuffix(".yaml")
+            if isinstance(value, dict) and "_target_" in value:
+                choice, implied[group] = "custom", value
+            elif choice == "null" and group in ("experiment", "loss"):
+                choice = "[]"
+            elif choice not in options:
+                if group != "backbone" or not _may_be_timm(choice, options):
+                    raise ConfigError(_unknown_option(group, choice, options))
+                choice, implied[group] = "_base", {"name": choice, "networks": [choice]}
+            chosen[group if (CONF / group).is_dir() else f"+{group}"] = choice
+        choices = [f"{group}={choice}" for group, choice in chosen.items()]
+        for group in keys.PLUGINS:
+            unchosen = f"{group}._target_" in values and group not in chosen
+            if unchosen and not _is_custom(self._compose(*choices)[1], group):
+                choices.append(f"{group}=custom")
+        return choices, implied
+
+    def _compose(self, *choices: str) -> tuple[DictConfig, Any]:
+        if choices not in self._composed:
+            try:
+                overrides = [*self._hydra, *choices]
+                composed = self.loader.load_configuration(_PRIMARY, overrides, RunMode.RUN)
+            except MissingConfigException as error:
+                group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+                options = self.options(group) or error.options or ["one of its files"]
+                raise ConfigError(_unknown_option(group, choice, options)) from None
+            except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+                raise ConfigError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+            ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            self._composed[choices] = composed, OmegaConf.to_container(ours)
+        return self._composed[choices]
+
+    def _overlay(
+        self, choices: Sequence[str], implied: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        settings = copy.deepcopy(self._compose(*choices)[1])
+        _merge(settings, escape(implied))
+        for key in sorted(values, key=lambda key: not key.endswith("_target_")):
+            if self.options(key):
+                continue
             group, _, field = key.partition(".")
-            options, choice = self.options(key), value.strip("'\"").removesuffix(".yaml")
-            if key.startswith(custom):
-                continue
-            if field == "name" and self.options(group) and f"{group}.networks" not in given:
-                raise ConfigError(f"{key} only labels a choice. To choose, write {group}={choice}")
-            if not options or choice in options:
-                continue
-            if key == "backbone" and _TIMM_NAME.fullmatch(choice):
-                given[key] = "resnet50"
-                implied |= {"backbone.name": choice, "backbone.networks": f"[{choice}]"}
-            elif key in ("experiment", "loss") and choice == "null":
-                given[key] = "[]"
-            else:
-                raise ConfigError(_unknown_option(key, choice, options))
-        return [
-            f"++{key}={value}" if key.startswith(custom) else f"{key}={value}"
-            for key, value in (implied | given).items()
-        ]
+            custom = group in keys.PLUGINS and _is_custom(settings, group)
+            if field == "name" and self.options(group) and not custom:
+                if f"{group}.networks" not in values:
+                    raise ConfigError(
+                        f"{key} only labels a choice. To choose, write {group}={values[key]}"
+                    )
+            elif not custom and not keys.is_entry(key) and not _holds(settings, key):
+                raise ConfigError(self._unknown_key(key, values))
+            nested = escape(values[key])
+            for name in reversed(keys.split(key)):
+                nested = {name: nested}
+            _merge(settings, nested)
+        return settings
 
-    def _without_plus(self, key: str) -> str:
-        """Every setting is in `conf/`, so a plus could only let a misspelt key through."""
-        bare = key.lstrip("+")
-        users_group = self.options(bare) and not (CONF / bare).is_dir()
-        return key if bare.startswith("hydra") or users_group else bare
-
-    def _unknown_key(self, key: str, overrides: Sequence[str] = ()) -> str:
-        if key.startswith("hydra"):
-            return (
-                f"{key} is not among Hydra's settings for this launcher. Choose the launcher with "
-                f"hydra/launcher=NAME, or add the key with +{key}=VALUE."
-            )
+    def _unknown_key(self, key: str, values: Mapping[str, Any]) -> str:
         owners: dict[str, list[str]] = {}
-        for group in ("agg", "data", "partition"):
+        for group in ("agg", "backbone", "data", "loss", "partition"):
             for option in self.options(group):
-                stored = self.loader.repository.load_config(f"{group}/{option}")
-                assert stored is not None
-                settings = OmegaConf.select(stored.config, group, default=stored.config)
-                for field in settings:
+                stored = self._file(f"{group}/{option}.yaml")
+                for field in stored.get(group, stored):
                     owners.setdefault(f"{group}.{field}", []).append(f"{group}={option}")
+        group = key.partition(".")[0]
         if key in owners:
-            group = key.partition(".")[0]
-            chosen = [text for text in overrides if text.startswith(f"{group}=")]
-            this = chosen[-1] if chosen else f"the chosen {group}"
+            this = f"{group}={values[group]}" if group in values else f"the chosen {group}"
             return f"{key} is a setting of {keys.either(owners[key])}, not of {this}."
-        groups = [folder.name for folder in CONF.iterdir() if folder.is_dir()]
-        valid = {*keys.KEYS, *owners, *groups}
+        valid = {*keys.KEYS, *owners, *self._groups}
         if nearest(key, valid) in (None, key):
             return f"{key} is not a setting. `fedad train --help` lists the main ones."
         return f"{key} is not a setting.{did_you_mean(key, valid)}"
 
+    def _file(self, name: str) -> Any:
+        return OmegaConf.load(next(filter(Path.exists, (dir / name for dir in self._folders))))
+
+
+def escape(value: Any) -> Any:
+    """A value in which OmegaConf finds no `${...}` to resolve, unless it is an `Interpolation`."""
+    if isinstance(value, Mapping):
+        return {name: escape(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value.text if isinstance(value, Interpolation) else value
+
+
+def quote(text: str) -> str:
+    """Text as the value of a Hydra override."""
+    return QuotedString(escape(text), Quote.single).with_quotes()
+
+
+def _config_loader(folder: Path) -> ConfigLoader:
+    """Hydra has one global instance. An app that fedad runs inside gets its own back."""
+    ConfigStore.instance().store(_PRIMARY, OmegaConf.load(CONF / "config.yaml"))
+    instance = GlobalHydra.instance()
+    host = instance.hydra
+    name, base = (JobRuntime().get("name"), str(version.getbase())) if host else ("fedad", "1.3")
+    instance.clear()
+    try:
+        initialize_config_dir(str(folder), job_name=name, version_base=base)
+        return instance.config_loader()
+    finally:
+        instance.hydra = host
+
+
+def _merge(settings: dict[str, Any], update: Mapping[str, Any]) -> None:
+    for name, value in update.items():
+        if isinstance(value, dict) and isinstance(settings.get(name), dict):
+            _merge(settings[name], value)
+        else:
+            settings[name] = value
+
+
+def _holds(settings: Any, key: str) -> bool:
+    for name in key.split("."):
+        if not isinstance(settings, dict) or name not in settings:
+            return False
+        settings = settings[name]
+    return True
+
+
+def _is_custom(settings: Mapping[str, Any], group: str) -> bool:
+    return f"{group}._target_" in user_targets({group: settings.get(group)})
+
+
+def _may_be_timm(name: str, presets: Sequence[str]) -> bool:
+    """False for a slip of a preset's name. Whether timm has the model is asked later."""
+    words = [preset for preset in presets if not re.search(r"\d", preset)]
+    slip = name.lower() in presets or get_close_matches(name, words, cutoff=0.65)
+    return name[:1].isalpha() and not slip and not _NO_SUCH_DEPTH.fullmatch(name)
+
 
 def _unknown_option(group: str, choice: str, options: Sequence[str]) -> str:
-    if group == "hydra/launcher" and choice in _LAUNCHER_EXTRAS:
-        extra = _LAUNCHER_EXTRAS[choice]
+    if group == "hydra/launcher" and (extra := _LAUNCHER_EXTRAS.get(choice)):
         return f"{group}={choice} needs fedad's `{extra}` extra: pip install '.[{extra}]'"
     others = {
-        "backbone": ", or another of timm's ResNets and DenseNets",
+        "backbone": ", or the name of a timm model",
         "experiment": ", or your own DIR/experiment/NAME.yaml with --config-dir DIR",
     }
     return (
         f"{group}={choice} is unknown.{did_you_mean(choice, options, f'{group}=')}\n"
         f"{group} must be {keys.either(options)}{others.get(group, '')}."
     )
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Hydra would check our config.yaml against any schema that a host app stored as `config`."""
-    store = ConfigStore.instance()
-    everything = store.repo
-    store.repo = {
-        name: node for name, node in everything.items() if name.startswith(("hydra", "_"))
-    }
-    try:
-        yield
-    finally:
-        store.repo = everything

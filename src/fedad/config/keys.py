@@ -1,8 +1,9 @@
 """The schema as a flat list of dotted keys, each with its valid values in plain words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec import Struct, ValidationError, convert, structs
 from msgspec import inspect as types
 
 from fedad.config.schema import Config
@@ -20,24 +21,59 @@ def _options(kind: types.Type) -> tuple[types.Type, ...]:
     return kind.types if isinstance(kind, types.UnionType) else (kind,)
 
 
-def _leaves(kind: types.Type, key: str = "") -> Iterator[tuple[str, tuple[types.Type, ...]]]:
-    if isinstance(section := _options(kind)[0], types.StructType):
-        for field in section.fields:
-            yield from _leaves(field.type, f"{key}.{field.encode_name}".lstrip("."))
-    else:
-        yield key, _options(kind)
+def _fields(section: type[Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in structs.fields(section):
+        key, kind = prefix + field.encode_name, _options(types.type_info(field.type))[0]
+        yield key, field.type
+        if isinstance(kind, types.StructType):
+            yield from _fields(kind.cls, f"{key}.")
 
 
+_ANNOTATIONS = dict(_fields(Config))
+KEYS_AND_SECTIONS = _ANNOTATIONS.keys()
+SECTIONS = {key.rpartition(".")[0] for key in _ANNOTATIONS if "." in key} | set(PLUGINS)
 # Each key's alternatives: `patience` is an integer or null.
-KEYS = dict(_leaves(types.type_info(Config)))
+KEYS = {
+    key: options
+    for key, annotation in _ANNOTATIONS.items()
+    if not isinstance((options := _options(types.type_info(annotation)))[0], types.StructType)
+}
 
 
-def flatten(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def accepts(key: str, value: object) -> bool:
+    try:
+        convert(value, _ANNOTATIONS[key])
+    except ValidationError:
+        return False
+    return True
+
+
+def show(value: object) -> str:
+    """A value as the command line spells it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(show, value))}]"
+    if isinstance(value, dict):
+        items = ",".join(f"{name}:{show(item)}" for name, item in value.items())
+        return value["_target_"] if value.keys() == {"_target_"} else f"{{{items}}}"
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def split(key: str) -> list[str]:
+    """The path to a key. The name of an entry may hold dots, as in `data.relabel.0.5`."""
+    parts = key.split(".", 2)
+    return parts if is_entry(key) and parts[1] != "args" else key.split(".")
+
+
+def is_entry(key: str) -> bool:
+    """Whether `key` is in a mapping whose names the user chooses, such as `data.where`."""
+    parts = key.split(".", 2)
+    return len(parts) == 3 and _has(".".join(parts[:2]), types.DictType)
+
+
+def takes_text(key: str) -> bool:
+    """Whether a Python string for `key` is its value, and not a command-line expression."""
+    plugin_argument = "." in key and key.startswith(PLUGINS) and key not in KEYS
+    return is_text(key) or is_text_list(key) or plugin_argument
 
 
 def _has(key: str, kind: type[types.Type]) -> bool:

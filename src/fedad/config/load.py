@@ -2,21 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.override_parser.types import Glob
+from omegaconf import DictConfig
 
-from fedad.config.arguments import Arguments
+from fedad.config import keys
+from fedad.config.arguments import MAX_JOBS, Arguments
 from fedad.config.compose import Composer
 from fedad.config.schema import Config
 from fedad.config.validate import parse
 from fedad.errors import ConfigError
 
-MAX_JOBS = 10_000
-
-Axes = dict[str, list[str]]
+Axes = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -24,114 +24,102 @@ class Point:
     """One combination of a sweep's values. Its name lists those that vary."""
 
     name: str
-    # Without Hydra's own keys, which a launcher adds back.
-    overrides: tuple[str, ...]
     config: Config
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """`values` are the first point's, from which `composer` gives a launcher its settings."""
+
     points: tuple[Point, ...]
     composer: Composer
-    # The first point as Hydra composed it, with the launcher's settings.
-    composed: DictConfig
+    values: Mapping[str, Any]
 
     @property
     def launcher(self) -> str:
-        return _launcher(self.composed)
+        return _plugin(self.composer.files(self.values), "launcher")
+
+    def launcher_config(self, *overrides: str) -> DictConfig:
+        """Hydra's own settings, with fedad's defaults for the launcher from `conf/launch`."""
+        known = self.launcher in self.composer.options("launch")
+        values = {"launch": self.launcher if known else "base", **self.values}
+        return self.composer.files(values, *overrides)
 
 
-def load(overrides: Sequence[str] = ()) -> Config:
-    """The settings of one run. `overrides` may include `--config-dir DIR`."""
-    arguments = Arguments.read(overrides)
-    composer = Composer(arguments.config_dir)
-    axes = _axes(composer, arguments.overrides)
+def load(overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> Config:
+    """The settings of one run, from command-line words and from Python keywords."""
+    arguments = Arguments.read(overrides, settings)
+    composer = Composer(arguments.config_dir, arguments.hydra)
+    axes = _expand(composer, arguments.axes)
     for key, values in axes.items():
         if len(values) > 1:
             raise ConfigError(
                 f"{key} has {len(values)} values, and a run takes one. "
                 "To run each, use `fedad train -m`."
             )
-    composed = composer.compose([values[0] for values in axes.values()])
-    if preset := _preset_axes(composer, composed, axes):
+    files = composer.files(_first(axes))
+    if preset := _preset_axes(composer, files, axes):
         raise ConfigError(
-            f"experiment={composed.hydra.runtime.choices.experiment} is a sweep of "
+            f"experiment={files.hydra.runtime.choices.experiment} is a sweep of "
             f"{_size(preset)} runs over {', '.join(preset)}. Use `fedad train -m`, or give each "
             "of those keys one value."
         )
-    if _launcher(composed) != "basic":
+    if _plugin(files, "launcher") != "basic":
         raise ConfigError("hydra/launcher starts the jobs of a sweep: add -m, even for one job.")
-    return parse(composed)
+    return parse(composer.settings(_first(axes)))
 
 
-def load_sweep(overrides: Sequence[str]) -> Sweep:
+def load_sweep(overrides: Sequence[str], settings: Mapping[str, Any] | None = None) -> Sweep:
     """Every combination of the listed values and of the preset's, each checked."""
-    arguments = Arguments.read([*overrides, "-m"])
-    composer = Composer(arguments.config_dir)
-    typed = _axes(composer, arguments.overrides)
-    # Only groups and Hydra's own keys: a key such as agg.mu may need one of the preset's choices.
-    frame = composer.compose(
-        [
-            values[0]
-            for key, values in typed.items()
-            if key.startswith("hydra") or composer.options(key)
-        ]
-    )
-    if frame.hydra.runtime.choices["hydra/sweeper"] != "basic":
+    arguments = Arguments.read([*overrides, "-m"], settings)
+    composer = Composer(arguments.config_dir, arguments.hydra)
+    typed = _expand(composer, arguments.axes)
+    files = composer.files(_first(typed))
+    if _plugin(files, "sweeper") != "basic":
         raise ConfigError("hydra/sweeper must be basic: all jobs are checked before any trains.")
-    # A launcher that a preset chose gets its defaults from conf/launch too.
-    typed.setdefault("hydra/launcher", [f"hydra/launcher={_launcher(frame)}"])
-    axes = _preset_axes(composer, frame, typed) | typed
+    axes = _preset_axes(composer, files, typed) | typed
     if _size(axes) > MAX_JOBS:
         raise ConfigError(f"This sweep has more than {MAX_JOBS:,} jobs, which is the limit.")
+    for preset in axes.get("experiment", ()):
+        if _preset_axes(composer, composer.files(_first(axes) | {"experiment": preset}), axes):
+            raise ConfigError("A preset that is a sweep must be the only value of experiment.")
 
-    varies = [len(values) > 1 for values in axes.values()]
-    points: list[Point] = []
+    points = []
     for combination in itertools.product(*axes.values()):
-        name = " ".join(itertools.compress(combination, varies)).replace("'", "")
+        values = dict(zip(axes, combination, strict=True))
+        name = " ".join(f"{key}={keys.show(values[key])}" for key in axes if len(axes[key]) > 1)
         try:
-            composed = composer.compose(combination)
-            if _preset_axes(composer, composed, axes):
-                raise ConfigError("A preset that is a sweep must be the only value of experiment.")
-            points.append(Point(name, tuple(composed.hydra.overrides.task), parse(composed)))
+            points.append(Point(name, parse(composer.settings(values))))
         except ConfigError as error:
             raise ConfigError(f"{error}\nIn the job: {name}" if name else str(error)) from None
-        if len(points) == 1:
-            first = composed
-    return Sweep(tuple(points), composer, first)
+    return Sweep(tuple(points), composer, _first(axes))
 
 
-def _launcher(composed: DictConfig) -> str:
-    return composed.hydra.runtime.choices["hydra/launcher"]
+def _plugin(files: DictConfig, kind: str) -> str:
+    return files.hydra.runtime.choices[f"hydra/{kind}"]
 
 
-def _axes(composer: Composer, overrides: Sequence[str]) -> Axes:
-    """Each key's overrides: one, or one per value of a list, range() or glob()."""
-    axes = {}
-    for text in overrides:
-        override, key = composer.parse(text), text.partition("=")[0]
-        if not override.is_sweep_override():
-            axes[key.lstrip("+")] = [text]
-            continue
-        if override.is_hydra_override() or not override.is_discrete_sweep():
-            raise ConfigError(f"{text}: a sweep takes lists or range() of fedad's own settings.")
-        try:
-            values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
-        except (HydraException, ValueError):
-            raise ConfigError(f"{text}: the step of a range cannot be 0.") from None
-        if override.is_choice_sweep() and "glob(" in text:
-            values = [value for value in values if not value.startswith("_")]
+def _expand(composer: Composer, axes: Axes) -> Axes:
+    """Replace glob() by the files that it matches, less `custom`, which is only a template."""
+    expanded = {}
+    for key, values in axes.items():
+        if values and isinstance(values[0], Glob):
+            values = values[0].filter([name for name in composer.options(key) if name != "custom"])
         if not values:
-            raise ConfigError(f"{text} has no values.")
-        axes[key.lstrip("+")] = [f"{key}={value}" for value in values]
-    return axes
+            raise ConfigError(f"{key} has no values.")
+        expanded[key] = values
+    return expanded
 
 
-def _preset_axes(composer: Composer, composed: DictConfig, typed: Axes) -> Axes:
+def _preset_axes(composer: Composer, files: DictConfig, typed: Axes) -> Axes:
     """The axes under hydra.sweeper.params that the command line has not replaced."""
-    params = OmegaConf.select(composed, "hydra.sweeper.params") or {}
+    params = files.hydra.sweeper.get("params") or {}
     listed = [f"{key}={values}" for key, values in params.items() if key.lstrip("+") not in typed]
-    return _axes(composer, Arguments.read([*listed, "-m"]).overrides)
+    return _expand(composer, Arguments.read([*listed, "-m"]).axes)
+
+
+def _first(axes: Axes) -> dict[str, Any]:
+    return {key: values[0] for key, values in axes.items()}
 
 
 def _size(axes: Axes) -> int:

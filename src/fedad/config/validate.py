@@ -1,13 +1,12 @@
 """From composed settings to a checked `Config`, or to a message that names the key at fault."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedad.config import keys
@@ -16,25 +15,27 @@ from fedad.config.suggest import did_you_mean
 from fedad.errors import ConfigError, DataError
 from fedad.plugins import CONF
 
-_SECTIONS = {key.rpartition(".")[0] for key in keys.KEYS} | {"agg", "loss"}
 
-
-def parse(composed: DictConfig) -> Config:
-    settings = _resolve(composed)
-    _collect_args(settings)
-    flat = dict(keys.flatten(settings))
-    for key, value in flat.items():
-        _check_known(key, value)
-    _tidy(settings)
+def parse(composed: dict[str, Any]) -> Config:
+    """Resolve and check one job's settings."""
+    settings = _without_tables(composed)
     try:
+        _collect_args(composed)
+        tree = OmegaConf.create(composed)
+        settings = _without_tables(
+            OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        )
+        _tidy(settings)
         config = msgspec.convert(settings, Config)
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} needs a value: add {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        # The cause may be a value that an interpolation depends on, such as optimizer=adm.
+        _find_fault(settings)
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     except msgspec.ValidationError as error:
-        place = re.search(r"at `\$\.([\w.]+)", str(error))
-        if place and place[1] in _SECTIONS & flat.keys():
-            raise ConfigError(_group_as_value(place[1], None)) from None
-        if place and place[1] in flat:
-            raise ConfigError(_bad_value(place[1], flat[place[1]])) from None
-        raise ConfigError(str(error).replace("$.", "")) from None
+        _find_fault(settings)
+        raise ConfigError(f"The settings are not valid: {error}") from None
     config.check()
     return config
 
@@ -51,16 +52,6 @@ def from_stored(settings: Mapping[str, Any], origin: object = "config.yaml") -> 
         raise DataError(f"{origin} does not suit this version of fedad: {error}") from None
 
 
-def _collect_args(settings: dict[str, Any]) -> None:
-    """Beside a `_target_`, the keys that the schema does not know are that target's arguments."""
-    for group in ("backbone", "data"):
-        section = settings.get(group)
-        if isinstance(section, dict) and section.get("_target_"):
-            known = {key.split(".")[1] for key in keys.KEYS if key.startswith(f"{group}.")}
-            extra = {name: section.pop(name) for name in list(section) if name not in known}
-            section["args"] = extra | section.get("args", {})
-
-
 def check_output_dir(config: Config) -> None:
     """Only training asks, since help and predictions write nothing there."""
     output = Path(config.output_dir)
@@ -68,63 +59,59 @@ def check_output_dir(config: Config) -> None:
         raise ConfigError(f"output_dir={output} cannot be a folder, because {file} is a file.")
 
 
-def _resolve(composed: DictConfig) -> dict[str, Any]:
-    try:
-        values = {str(key): composed[key] for key in composed if key != "hydra"}
-        return {
-            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(value)
-            else value
-            for key, value in values.items()
-        }
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+def _without_tables(settings: Any) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not str(key).startswith("_")}
 
 
-def _check_known(key: str, value: object) -> None:
-    """Presets can hold anything: the command line's keys were checked as they were applied."""
-    if key.startswith("experiment."):
-        raise ConfigError("A preset's first line must be: # @package _global_")
-    if key in _SECTIONS and value is not None:
-        raise ConfigError(_group_as_value(key, value))
-    free = key.startswith(("agg.", "loss.", "backbone.args.", "data.args."))
-    if not free and key not in keys.KEYS and key not in _SECTIONS:
-        raise ConfigError(f"{key} is not a setting.{did_you_mean(key, keys.KEYS)}")
+def _collect_args(settings: dict[str, Any]) -> None:
+    """Beside a `_target_`, the keys that the schema does not know are that target's arguments."""
+    for group in ("backbone", "data"):
+        section = settings.get(group)
+        if isinstance(section, dict) and section.get("_target_"):
+            unknown = [name for name in section if f"{group}.{name}" not in keys.KEYS_AND_SECTIONS]
+            extra = {name: section.pop(name) for name in unknown}
+            section["args"] = extra | section.get("args", {})
 
 
 def _tidy(section: dict[str, Any], prefix: str = "") -> None:
     """YAML reads a column called 2024 as a number, and shells leave the ~ in `data.root=~/x`."""
     for name, value in section.items():
-        key = prefix + name
+        key = f"{prefix}{name}"
         if isinstance(value, dict):
             _tidy(value, f"{key}.")
-        elif keys.is_text_list(key) and isinstance(value, list):
-            section[name] = [str(item) if type(item) is int else item for item in value]
-        elif keys.is_text(key) and type(value) is int:
+        elif isinstance(value, list | str) and keys.is_text_list(key):
+            items = value if isinstance(value, list) else [value]
+            section[name] = [str(item) if type(item) is int else item for item in items]
+        elif type(value) is int and keys.is_text(key):
             section[name] = str(value)
         elif key in keys.PATHS and isinstance(value, str):
             section[name] = os.path.expanduser(value)  # noqa: PTH111 (Path raises on ~nobody)
 
 
-def _group_as_value(key: str, value: object) -> str:
+def _find_fault(section: Mapping[str, Any], prefix: str = "") -> None:
+    """Raise for the first setting that is wrong by itself."""
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        if key == "experiment":
+            raise ConfigError("A preset's first line must be: # @package _global_")
+        if key not in keys.KEYS_AND_SECTIONS:
+            raise ConfigError(f"{key} is not a setting.{did_you_mean(key, keys.KEYS)}")
+        if key not in keys.KEYS and isinstance(value, dict):
+            _find_fault(value, f"{key}.")
+        elif not keys.accepts(key, value) and "${" not in str(value):
+            raise ConfigError(
+                _not_a_value(key, value) if key in keys.SECTIONS else _bad(key, value)
+            )
+
+
+def _not_a_value(key: str, value: object) -> str:
     if (CONF / key).is_dir():
         hint = f"A preset chooses one with:\n  defaults:\n    - override /{key}: {value or 'NAME'}"
     else:
-        members = [member for member in keys.KEYS if member.startswith(f"{key}.")]
-        hint = f"Set {keys.either(members)}."
-    return f"{key} is a group of settings and cannot be {_show(value)}. {hint}"
+        hint = f"Set {keys.either([name for name in keys.KEYS if name.startswith(f'{key}.')])}."
+    return f"{key} is a group of settings and cannot be {keys.show(value)}. {hint}"
 
 
-def _bad_value(key: str, value: object) -> str:
+def _bad(key: str, value: object) -> str:
     hint = did_you_mean(value, keys.choices(key), f"{key}=") if isinstance(value, str) else ""
-    return _invalid(key, value, keys.valid_values(key)) + hint
-
-
-def _invalid(key: str, value: object, valid: str) -> str:
-    return f"{key}={_show(value)} is not valid: {key} must be {valid}."
-
-
-def _show(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_show, value))}]"
-    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+    return f"{key}={keys.show(value)} is not valid: {key} must be {keys.valid_values(key)}.{hint}"

@@ -6,8 +6,7 @@ from typing import Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fedad.config import Config, load
-from fedad.config.arguments import Arguments
+from fedad.config import Config, load, typed_keys
 from fedad.errors import ConfigError
 
 
@@ -56,10 +55,6 @@ def configure(overrides: Sequence[str]) -> Config:
             "`fedad train`"
         )
     return config if "u_shaped" in typed else replace(config, u_shaped=config.split != "none")
-
-
-def typed_keys(overrides: Sequence[str]) -> set[str]:
-    return {text.partition("=")[0].lstrip("+") for text in Arguments.read(overrides).overrides}
 
 
 def exposure(config: Config) -> str:

@@ -4,23 +4,27 @@ A launcher gives up at the first dead worker and returns nothing for the other j
 leaves its status in a file, and the launcher's return value is never read.
 """
 
+import pickle
 import re
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
+from hydra.experimental.callback import Callback
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from fedad.config.compose import isolated
+from fedad import plugins
+from fedad.config import identity
+from fedad.config.compose import escape
 from fedad.config.load import Sweep
 from fedad.console import say
 from fedad.errors import RunError
@@ -41,18 +45,23 @@ class Status(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Task:
+class Worker:
     """What a launcher sends to its workers and calls there, once per job."""
 
     jobs: Sequence[Job]
     folder: Path
     # Workers may start anywhere, and the settings hold relative paths.
     working_dir: Path
+    import_paths: Sequence[str] = field(default_factory=lambda: list(sys.path))
+    # The user's Python objects, pickled apart: their modules may need the two paths above.
+    objects: bytes = pickle.dumps({})
 
     def __call__(self, composed: DictConfig) -> None:
         number = composed.job_number
         self.store(number, Status("started"))
         with chdir(self.working_dir):
+            sys.path += [path for path in ["", *self.import_paths] if path not in sys.path]
+            plugins.objects.update(pickle.loads(self.objects))
             error = self.jobs[number].run(echo=False)
         self.store(number, Status("failed" if error else "finished", error))
 
@@ -73,25 +82,38 @@ _QUEUED = Status("queued")
 
 def launch(sweep: Sweep, jobs: Sequence[Job]) -> list[str | None]:
     """Run the jobs, and return what went wrong with each, if anything."""
-    composed = sweep.composed
+    # Workers compose this again. Their jobs' settings come ready-made, so they need no folder.
+    composed = sweep.launcher_config("hydra.sweep.dir=.")
+    typed = sweep.launcher_config().hydra.sweep.dir
+    folder = Path(typed or Path(jobs[0].point.config.output_dir, ".sweeps")).resolve()
     # A new folder each time, so that no status is left from an earlier sweep.
     name = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    task = Task(jobs, Path(composed.hydra.sweep.dir).resolve() / name, Path.cwd())
-    composed.hydra.sweep.dir = str(task.folder)
-    context = HydraContext(config_loader=sweep.composer.loader, callbacks=Callbacks(composed))
+    worker = Worker(jobs, folder / name, Path.cwd(), objects=_pickled_objects(jobs))
+    composed.hydra.sweep.dir = escape(str(worker.folder))
+    no_callbacks: Any = Callback()
+    context = HydraContext(config_loader=sweep.composer.loader, callbacks=no_callbacks)
     say(f"Launching with {sweep.launcher}. Each job writes train.log in its run's folder.")
-    with isolated(), _announcing(task):
-        launcher = Plugins.instance().instantiate_launcher(context, task, composed)
+    with _announcing(worker):
+        launcher = Plugins.instance().instantiate_launcher(context, worker, composed)
         if sweep.launcher == "submitit_slurm":
-            _on_slurm(launcher, task, composed.hydra.launcher.submitit_folder)
+            _on_slurm(launcher, worker, composed.hydra.launcher.submitit_folder)
         else:
-            _on_workers(launcher, task)
-    return [task.status(number).error for number in range(len(jobs))]
+            _on_workers(launcher, worker)
+    return [worker.status(number).error for number in range(len(jobs))]
 
 
-def _start(launcher: Launcher, task: Task, numbers: Sequence[int]) -> str | None:
+def _pickled_objects(jobs: Sequence[Job]) -> bytes:
+    objects = plugins.unimportable({"jobs": [identity(job.point.config) for job in jobs]})
+    if not objects:
+        return pickle.dumps({})
+    import cloudpickle  # unlike pickle, it sends the classes of a notebook by value
+
+    return cloudpickle.dumps(objects)
+
+
+def _start(launcher: Launcher, worker: Worker, numbers: Sequence[int]) -> str | None:
     """Launch some jobs and wait for them. Return the launcher's complaint if it gave up."""
-    batch = [[*task.jobs[number].point.overrides, f"+job_number={number}"] for number in numbers]
+    batch = [[f"+job_number={number}"] for number in numbers]
     try:
         for returned in launcher.launch(batch, initial_job_idx=numbers[0]):
             returned.return_value  # noqa: B018 (raises if a worker could not store a status)
@@ -100,28 +122,28 @@ def _start(launcher: Launcher, task: Task, numbers: Sequence[int]) -> str | None
     return None
 
 
-def _on_workers(launcher: Launcher, task: Task) -> None:
+def _on_workers(launcher: Launcher, worker: Worker) -> None:
     """A worker's death can take other jobs with it. A job has failed only if it dies alone."""
-    while numbers := task.unsettled():
-        complaint = _start(launcher, task, numbers)
-        if not (left := task.unsettled()):
+    while numbers := worker.unsettled():
+        complaint = _start(launcher, worker, numbers)
+        if not (left := worker.unsettled()):
             return
-        started = [number for number in left if task.status(number).state == "started"]
+        started = [number for number in left if worker.status(number).state == "started"]
         if not started:
             raise RunError(f"The launcher could not run the jobs. {complaint or _UNSHARED}")
         suspect = started[0]
-        say(f"A worker died. Resuming {task.jobs[suspect].name}, then the other jobs.")
-        complaint = _start(launcher, task, [suspect])
-        if not task.status(suspect).settled:
-            task.store(suspect, Status("failed", _died(complaint)))
+        say(f"A worker died. Resuming {worker.jobs[suspect].name}, then the other jobs.")
+        complaint = _start(launcher, worker, [suspect])
+        if not worker.status(suspect).settled:
+            worker.store(suspect, Status("failed", _died(complaint)))
 
 
-def _on_slurm(launcher: Launcher, task: Task, folder: str) -> None:
+def _on_slurm(launcher: Launcher, worker: Worker, folder: str) -> None:
     """Slurm requeues what it should. A job that it ended, as after scancel, is not sent again."""
     import submitit
 
     try:
-        complaint = _start(launcher, task, task.unsettled())
+        complaint = _start(launcher, worker, worker.unsettled())
         root = Path(re.split("%[jtAa]", folder)[0])
         sent = [path.name.removesuffix("_submitted.pkl") for path in root.rglob("*_submitted.pkl")]
         if not sent:
@@ -133,8 +155,8 @@ def _on_slurm(launcher: Launcher, task: Task, folder: str) -> None:
     except KeyboardInterrupt:
         say("\nThe submitted jobs go on without this command: scancel stops them.")
         raise
-    for number in task.unsettled():
-        task.store(number, Status("failed", f"Slurm ended the job. Its logs are in {root}"))
+    for number in worker.unsettled():
+        worker.store(number, Status("failed", f"Slurm ended the job. Its logs are in {root}"))
 
 
 _UNSHARED = "No job left a status: output_dir must be on a disk that all workers share."
@@ -146,18 +168,18 @@ def _died(complaint: str | None) -> str:
 
 
 @contextmanager
-def _announcing(task: Task) -> Iterator[None]:
+def _announcing(worker: Worker) -> Iterator[None]:
     """Print a line as each job ends, since launchers say nothing until all have."""
     over = threading.Event()
 
     def watch() -> None:
-        waiting, last = list(range(len(task.jobs))), False
+        waiting, last = list(range(len(worker.jobs))), False
         while not last:
             last = over.wait(_SECONDS_BETWEEN_LOOKS)
-            for number in [number for number in waiting if task.status(number).settled]:
+            for number in [number for number in waiting if worker.status(number).settled]:
                 waiting.remove(number)
-                count = f"{len(task.jobs) - len(waiting)}/{len(task.jobs)}"
-                say(f"Job {count} {task.status(number).state}: {task.jobs[number].name}")
+                count = f"{len(worker.jobs) - len(waiting)}/{len(worker.jobs)}"
+                say(f"Job {count} {worker.status(number).state}: {worker.jobs[number].name}")
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
