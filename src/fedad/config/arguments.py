@@ -22,7 +22,7 @@ MAX_JOBS = 10_000
 _SWEEP_FLAGS = ("-m", "--multirun")
 # Commas in these belong to the value, as in the regular expression \d{2,3}.
 _NEVER_AXES = ("output_dir", "cache_dir", "data.pattern", "data.description")
-_ASSIGNMENT = re.compile(r"(\+*\w[\w@/-]*(?:\.[^=]*?)?)\s*=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(\+*\w[\w.@/-]*)\s*=(.*)", re.DOTALL)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*({_QUOTED}|[^,]+)")
 _LIST = re.compile(rf"\[((?:{_QUOTED}|[^\]])*)\]")

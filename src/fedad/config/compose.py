@@ -133,10 +133,10 @@ class Composer:
                     raise ConfigError(
                         f"{key} only labels a choice. To choose, write {group}={values[key]}"
                     )
-            elif not custom and not keys.is_entry(key) and not _holds(settings, key):
+            elif not custom and not _holds(settings, key):
                 raise ConfigError(self._unknown_key(key, values))
             nested = escape(values[key])
-            for name in reversed(keys.split(key)):
+            for name in reversed(key.split(".")):
                 nested = {name: nested}
             _merge(settings, nested)
         return settings

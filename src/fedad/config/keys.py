@@ -58,18 +58,6 @@ def show(value: object) -> str:
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
 
 
-def split(key: str) -> list[str]:
-    """The path to a key. The name of an entry may hold dots, as in `data.relabel.0.5`."""
-    parts = key.split(".", 2)
-    return parts if is_entry(key) and parts[1] != "args" else key.split(".")
-
-
-def is_entry(key: str) -> bool:
-    """Whether `key` is in a mapping whose names the user chooses, such as `data.where`."""
-    parts = key.split(".", 2)
-    return len(parts) == 3 and _has(".".join(parts[:2]), types.DictType)
-
-
 def takes_text(key: str) -> bool:
     """Whether a Python string for `key` is its value, and not a command-line expression."""
     plugin_argument = "." in key and key.startswith(PLUGINS) and key not in KEYS
@@ -128,6 +116,8 @@ def _words(kind: types.Type) -> list[str]:
         case types.VarTupleType():
             noun = "a non-empty list" if kind.min_length else "a list"
             return [f"{noun} (each item {either(_words(kind.item_type))})"]
+        case types.TupleType():
+            return [f"a list of {len(kind.item_types)} numbers"]
         case types.UnionType():
             return [words for option in kind.types for words in _words(option)]
         case types.StrType():
