@@ -13,7 +13,6 @@ from typing import Any
 
 from fedad import fingerprint
 from fedad.errors import ConfigError
-from fedad.seeds import digest
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds conf/ inside the package; a checkout has it at the top.
@@ -119,7 +118,7 @@ def code_digest(settings: Mapping[str, Any]) -> str | None:
                 raise ConfigError(f"{key}._target_={target}: {error!r}") from error
             _locate(key, target)
             digests.append(fingerprint.module_digest(target))
-    return digest(digests) if digests else None
+    return fingerprint.object_digest(digests) if digests else None
 
 
 def unimportable(settings: Mapping[str, Any]) -> dict[str, Any]:
