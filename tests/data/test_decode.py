@@ -1,14 +1,20 @@
 import os
 import shutil
+import time
 import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
 
 import joblib
+import msgspec
 import nibabel
 import numpy as np
 import pytest
 from PIL import Image
+from pydicom import Dataset, uid
 
-from fedad.config import load
+from fedad.config import identity, load
+from fedad.config.preprocess import ImageSettings, Preprocess
 from fedad.data import decode
 from fedad.data.decode import fingerprints, load_pixels
 from fedad.data.imaging import convert, image_cache, read
@@ -77,6 +83,104 @@ def test_only_what_changed_is_redone(images, config, work):
     after = load_pixels(images, config)
     assert work() == (1, 1)
     assert (after.array != before.array).any(axis=(1, 2, 3)).tolist() == [0, 0, 1, 0, 0]
+
+
+def scan_in(folder, kind, seed):
+    """A scan whose files have the same names and sizes whatever the seed."""
+    folder.mkdir()
+    values = np.random.default_rng(seed).integers(1, 999, (12, 12, 12), np.int16)
+    if kind == "scan.bmp":
+        return draw(folder / kind, seed)
+    if kind != "dicom":
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / kind)
+        return folder / kind
+    for z, plane in enumerate(values):
+        header = Dataset()
+        header.SOPClassUID, header.SOPInstanceUID = uid.MRImageStorage, f"1.2.{z}"
+        header.ImageOrientationPatient, header.ImagePositionPatient = [1, 0, 0, 0, 1, 0], [0, 0, z]
+        header.set_pixel_data(plane, "MONOCHROME2", 16, generate_instance_uid=False)
+        header.save_as(folder / f"{z}.dcm", enforce_file_format=True)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["scan.bmp", "scan.nii", "scan.img", "dicom"])
+@pytest.mark.parametrize("how", ["folders", "folders, no inodes", "link", "inode alone"])
+def test_scans_with_equal_sizes_and_times_are_told_apart(tmp_path, config, monkeypatch, kind, how):
+    first, second = (scan_in(tmp_path / name, kind, ord(name)) for name in "ab")
+    real = Path.stat
+
+    def stat(path, **options):
+        found = real(path, **options)
+        fields = {name: getattr(found, name) for name in dir(found) if name.startswith("st_")}
+        inode = {"st_ino": 0} if how in ("folders, no inodes", "link") else {}
+        return SimpleNamespace(**fields | inode | {"st_mtime_ns": 0, "st_ctime_ns": 0})
+
+    monkeypatch.setattr(Path, "stat", stat)
+    if how in ("link", "inode alone"):
+        monkeypatch.setattr(image_cache, "_sample", lambda *_: 0)
+    if how == "link":
+        (tmp_path / "link").symlink_to(tmp_path / "a")
+        first = tmp_path / "link" / first.relative_to(tmp_path / "a")
+    before = load_pixels([first, second], config)
+    if how == "link":
+        (tmp_path / "link").unlink()
+        (tmp_path / "link").symlink_to(tmp_path / "b")
+    else:
+        for old, new in ("ac", "ba", "cb"):
+            (tmp_path / old).rename(tmp_path / new)
+    after = load_pixels([first], config)
+    assert after.fingerprints[0] == before.fingerprints[1] != before.fingerprints[0]
+    np.testing.assert_array_equal(after.array[0], before.array[1])
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_remembered(images, config, work, monkeypatch):
+    real, (first, second, *_) = read.read, images
+    expected = fingerprints([second, first], load([f"cache_dir={config.cache_dir}-other"]))
+
+    def swap():
+        for old, new in [(first, "x"), (second, first), ("x", second)]:
+            (first.parent / old).rename(first.parent / new)
+
+    monkeypatch.setattr(image_cache, "_state", lambda image: [image.stat().st_ino])
+    with monkeypatch.context() as patch:
+        patch.setattr(read, "read", lambda *given: swap() or real(*given))
+        assert fingerprints([first], config) == expected[:1]
+    swap()
+    assert fingerprints([first], config) == expected[1:]
+
+
+def test_the_settings_of_release_0_1_0_give_its_pixels_and_key(tmp_path, config):
+    """An audit of a stored run compares this key. The values are those that 0.1.0 gives."""
+    settings = {k: v for k, v in identity(config.preprocess).items() if k != "raw"}
+    old = ImageSettings(msgspec.convert(settings, Preprocess), "axial", 32, config.cache_dir)
+    values = np.resize(np.array([-3024, -1000, -1000, 40, 900], np.int16), (12, 12, 12))
+    nibabel.Nifti1Image(values, np.eye(4)).to_filename(tmp_path / "ct.nii")
+    pixels = load_pixels([tmp_path / "ct.nii"], old)
+    assert (pixels.key[:12], pixels.fingerprints[0][:12]) == ("37e58c9accd6", "4a2ffb1de625")
+    assert pixels.array.mean(dtype=float) == pytest.approx(0.4865, abs=1e-4)
+    assert load_pixels([tmp_path / "ct.nii"], config).array.mean(dtype=float) < 0.45
+
+
+@pytest.mark.parametrize("kind", ["scan.bmp", "scan.nii", "dicom"])
+@pytest.mark.parametrize(("room", "side_by_side"), [(0.5, 1), (2.5, 2)])
+def test_threads_hold_only_as_many_scans_as_fit(
+    tmp_path, config, monkeypatch, kind, room, side_by_side
+):
+    scans = [scan_in(tmp_path / str(seed), kind, seed) for seed in range(6)]
+    real, holding, counts = convert.convert, [], []
+
+    def slowly(*given):
+        holding.append(None)
+        counts.append(len(holding))
+        time.sleep(0.02)
+        holding.pop()
+        return real(*given)
+
+    monkeypatch.setattr(convert, "convert", slowly)
+    monkeypatch.setattr(decode, "_cores", lambda: 16)
+    monkeypatch.setattr(decode, "_MOST_VALUES_AT_ONCE", room * read.read(scans[0]).values.size)
+    load_pixels(scans, config)
+    assert len(counts) == 6 and max(counts) <= side_by_side
 
 
 def test_a_file_just_written_is_not_trusted_to_stay(images, config, work, monkeypatch):

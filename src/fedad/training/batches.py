@@ -20,7 +20,7 @@ _INFERENCE_VALUES = {"cpu": 2**20, "cuda": 2**23}  # per batch
 
 @dataclass(frozen=True)
 class Arrays:
-    """What a model reads, with a row per scan. `pictures` is shaped (rows, slices, ...)."""
+    """What a model reads, with a row per scan. `pictures` is shaped like `Pixels.array`."""
 
     has_image: np.ndarray
     pictures: np.ndarray | None = None
@@ -33,6 +33,14 @@ class Arrays:
 
     def __len__(self) -> int:
         return len(self.has_image)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """One sample in a batch: (channels, *sides) of an image, or the width of its features."""
+        assert self.pictures is not None
+        shape = self.pictures.shape[2:]
+        is_colour = len(shape) > 2 and shape[0] == 3  # no image is only 3 pixels high
+        return (1, *shape) if self.kind == "image" and not is_colour else shape
 
 
 class BatchLoader:
@@ -108,8 +116,7 @@ class BatchLoader:
                     if self.resident is None
                     else self.resident.index_select(0, on_device[start:stop, 1])
                 ).float()
-                kind = self.arrays.kind
-                batch[kind] = pictures.unsqueeze(1) if kind == "image" else pictures
+                batch[self.arrays.kind] = pictures.view(-1, *self.arrays.sample_shape)
             yield batch
 
     def _read(self, indices: np.ndarray) -> Tensor:

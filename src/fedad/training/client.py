@@ -56,7 +56,7 @@ class Client:
         self.generator = torch.Generator(self.device)
         self.augment = None
         if recipe.augment.enabled and loader.arrays.pictures is not None:
-            sides = loader.arrays.pictures.shape[2:]
+            sides = loader.arrays.sample_shape[1:]
             self.augment = Augmenter(recipe.augment, sides, self.generator)
         # Kept on the device, so that no step waits for it.
         self.counters = torch.zeros(3, device=self.device)

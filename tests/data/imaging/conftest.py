@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from fedad.config import load
+from fedad.config.preprocess import ImageSettings
 from fedad.data.decode import load_pixels
 from fedad.errors import DataError
 
@@ -13,7 +14,7 @@ def decode(tmp_path):
 
     def decode(path, *overrides):
         config = load(["image_size=64", f"cache_dir={tmp_path / 'cache'}", *overrides])
-        pixels = load_pixels([path], config)
+        pixels = load_pixels([path], config.part(ImageSettings))
         decode.notes = pixels.notes
         return pixels.array[0].astype(np.float32)
 

@@ -55,7 +55,9 @@ def test_colour_becomes_luma_and_is_noted(tmp_path, decode):
     image.save(tmp_path / "a.png")
     np.testing.assert_allclose(read(tmp_path / "a.png").values, image.convert("L"), atol=0.51)
     decode(tmp_path / "a.png")
-    assert decode.notes == (f"Colour was converted to grey: {tmp_path.name}/a.png",)
+    (note,) = decode.notes
+    assert note.important and note.names == (f"{tmp_path.name}/a.png",)
+    assert note.public.startswith("Colour was converted to grey") and "a.png" not in note.public
 
 
 def test_what_is_transparent_is_black(tmp_path):
@@ -115,3 +117,22 @@ def test_a_stack_of_pages_is_refused(tmp_path, refusal):
 def test_settings_that_need_a_volume_refuse_a_picture(tmp_path, refusal, setting):
     Image.fromarray(GREY).save(tmp_path / "a.png")
     assert f"{setting} needs a volume" in refusal(tmp_path / "a.png", setting)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("WEBP", "a.png"), ("WEBP", "a.webp"), ("GIF", "a.jpg"), ("PPM", "a.png"), ("PNG", "a.dcm")],
+)
+def test_a_picture_is_known_by_its_content(tmp_path, kind, name):
+    values = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    Image.fromarray(values).save(tmp_path / name, kind, lossless=True)
+    np.testing.assert_array_equal(read(tmp_path / name).values, values)
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [(b"\0\0\0\x18ftypheic", "HEIC"), (b"version https://git-lfs", "git lfs pull")],
+)
+def test_another_kind_of_file_is_not_called_damaged(tmp_path, refusal, start, cause):
+    (tmp_path / "a.jpg").write_bytes(start + bytes(200))
+    assert cause in refusal(tmp_path / "a.jpg")

@@ -6,6 +6,7 @@ import pytest
 from nibabel.affines import from_matvec
 
 from fedad.data.imaging.read import fingerprint, read
+from fedad.data.imaging.scan import ReadOptions
 
 VALUES = np.random.default_rng(0).integers(1, 3000, (10, 12, 14)).astype(np.int16)
 LAS = np.diag([-2.0, 3, 4, 1])
@@ -49,7 +50,7 @@ def test_oasis_atlas_files_are_las(tmp_path, nifti, ending):
 def test_other_analyze_files_need_their_orientation_stated(tmp_path, refusal):
     path = analyze(tmp_path / "OAS1_0012_MR1_mpr-1_anon.hdr")
     assert "preprocess.orientation" in refusal(path)
-    affine = read(path, "ASL").affine
+    affine = read(path, ReadOptions("ASL")).affine
     assert nibabel.aff2axcodes(affine) == ("A", "S", "L")
     np.testing.assert_array_equal(nibabel.affines.voxel_sizes(affine), [2, 3, 4])
 
@@ -66,7 +67,7 @@ def test_a_nifti_without_orientation_is_refused(tmp_path, refusal):
 
 
 def test_a_stated_orientation_never_overrides_a_header(nifti):
-    np.testing.assert_array_equal(read(nifti(VALUES, LAS), "PIR").affine, LAS)
+    np.testing.assert_array_equal(read(nifti(VALUES, LAS), ReadOptions("PIR")).affine, LAS)
 
 
 def test_nan_is_background(nifti, decode, ball):
@@ -129,3 +130,28 @@ def test_half_a_pair_is_refused(tmp_path, refusal, given, lost):
     path = analyze(tmp_path / f"a.{given}")
     path.with_suffix(f".{lost}").unlink()
     assert "both its .hdr and its .img" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("qform", "sform", "noted"),
+    [
+        ([-1, 1, 1], [1, 1, 1], True),
+        ([-1, -1, 1], [1, 1, 1], True),
+        ([-1, 1, 1], [-1.1, 0.9, 1], False),  # the sform of a registration
+        (None, [1, 1, 1], False),
+    ],
+)
+def test_a_header_that_disagrees_on_left_and_right_is_noted(tmp_path, decode, qform, sform, noted):
+    image = nibabel.Nifti1Image(VALUES, None)
+    image.set_qform(qform and np.diag([*qform, 1.0]), 1 if qform else 0)
+    image.set_sform(np.diag([*sform, 1.0]), 1)
+    image.to_filename(tmp_path / "a.nii")
+    decode(tmp_path / "a.nii")
+    found = [(note.important, note.names) for note in decode.notes if "sform" in note]
+    assert found == ([(True, (f"{tmp_path.name}/a.nii",))] if noted else [])
+
+
+@pytest.mark.parametrize(("name", "wrong"), [("a.nii.gz", "b.nii"), ("a.nii", "b.nii.gz")])
+def test_a_wrong_ending_is_named_as_the_cause(nifti, refusal, tmp_path, name, wrong):
+    message = refusal(nifti(VALUES, name=name).rename(tmp_path / wrong))
+    assert message.endswith(f"rename it to end in {name[1:]}")
