@@ -89,6 +89,8 @@ def _race(name: str, job: Job, options: argparse.Namespace) -> dict[str, list[Ou
             for cpus in options.flower_cpus:
                 entry = {"function": "benchmarks.peers.flower:run", "job": job, "cpus": cpus}
                 entries[f"flower, CPUs per client: {cpus}"] = entry | {"sealed": True}
+        elif contender == "pfl":
+            entries[contender] = {"function": "benchmarks.peers.pfl:run", "job": job}
         else:
             entry = {"function": "benchmarks.peers.loop:run", "job": job}
             entries[contender] = entry | {"tuned": contender == "tuned"}
@@ -129,8 +131,9 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"{', '.join(unknown)} is no case. Choose from {', '.join(known)}.")
     usual = {peer for name in options.cases if name in CASES for peer in CASES[name].contenders}
     wanted = set(usual if options.peers is None else options.peers) - set(options.without)
-    if "flower" in wanted and not find_spec("flwr"):
-        parser.error("Flower is missing: install fedad[bench], or pass --without flower.")
+    for peer, package in (("flower", "flwr"), ("pfl", "pfl")):
+        if peer in wanted and not find_spec(package):
+            parser.error(f"{package} is missing: install fedad[bench], or pass --without {peer}.")
     return options
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PEERS = ("ordinary", "flower", "tuned")
+PEERS = ("ordinary", "flower", "pfl", "tuned")
 
 # The peers build this model and no other. Random weights cost the same arithmetic as trained ones.
 COMMON = (
@@ -39,8 +39,9 @@ _TABLE = Size(64, rounds=10, warm_up=3)
 _MANY = Size(64, rounds=5, warm_up=2)
 _TOKEN = Size(4, rounds=1)  # small batches, so that activations hide no growth
 
-_ALL = ("fedad", "fedad-fp32", *PEERS)
+_ALL = ("fedad", "fedad-fp32", "ordinary", "flower", "tuned")
 _LOOPS = ("fedad", "ordinary", "tuned")
+_SMALL = ("fedad", "ordinary", "flower", "pfl")
 _VOLUMES = ("backbone=multi_input", "view=volume", "batch_size=4")
 
 CASES = {
@@ -48,8 +49,10 @@ CASES = {
     "densenet169": Case(("backbone=densenet169",), 7, _ALL, Size(32, 1), _PAPER),
     "multi_input_2d": Case(("backbone=multi_input",), 7, _LOOPS, Size(32, 1), _PAPER),
     "multi_input_3d": Case(_VOLUMES, 3, _LOOPS, Size(4, 1), Size(64, 3, 2)),
-    "mlp_6": Case(("backbone=mlp",), 6, ("fedad", "ordinary", "flower"), _TABLE, _TABLE),
-    "mlp_100": Case(("backbone=mlp",), 100, ("fedad", "ordinary", "flower"), _MANY, _MANY),
+    "mlp_6": Case(("backbone=mlp",), 6, _SMALL, _TABLE, _TABLE),
+    "mlp_100": Case(("backbone=mlp",), 100, _SMALL, _MANY, _MANY),
+    "mlp_1000": Case(("backbone=mlp",), 1000, _SMALL, _MANY, _MANY),
+    "memory_10000": Case(("backbone=mlp",), 10_000, ("fedad",), _MANY, _MANY),
     "memory_7": Case(("backbone=resnet18",), 7, ("fedad",), _TOKEN, _TOKEN),
     "memory_100": Case(("backbone=resnet18",), 100, ("fedad",), _TOKEN, _TOKEN),
 }

@@ -86,8 +86,8 @@ def _ratio(peer: Figures, base: Figures) -> Ratio:
     value = median(peer.seconds) / median(base.seconds)
     if len(base.seconds) > 1:
         spread = [theirs / ours for theirs in peer.seconds for ours in base.seconds]
-    else:
-        spread = [value * a / b for a, b in zip(peer.turns, base.turns, strict=True)]
+    else:  # clients that train together have no turns
+        spread = [value * a / b for a, b in zip(peer.turns, base.turns, strict=False)] or [value]
     return Ratio(value, min(spread), max(spread))
 
 

@@ -15,9 +15,11 @@ from fedad.results.recorder import Recorder
 from fedad.training import driver
 from fedad.training.augment import Augmenter
 from fedad.training.batches import BatchLoader
+from fedad.training.client import Client
 from fedad.training.codec import ActivationCodec
 from fedad.training.driver import Driver
 from fedad.training.learner import Learner
+from fedad.training.sampler import Sampler
 
 # No function here calls another.
 _PARTS: dict[str, list[tuple[object, str]]] = {
@@ -38,7 +40,8 @@ def run(job: Job) -> Outcome:
             patches.callback(setattr, owner, name, real)
 
         wrap(Driver, "advance", watcher.advance)
-        wrap(BatchLoader, "training_batches", watcher.training_batches)
+        wrap(Sampler, "draw", watcher.draw)
+        wrap(Client, "train", watcher.turn)
         wrap(BatchLoader, "inference_batches", watcher.inference_batches)
         if job.settings["device"] == "cpu":  # a host's stopwatch can't see inside a CUDA graph
             for part, functions in _PARTS.items():
@@ -66,13 +69,17 @@ class _Watcher:
         self.parameters = self.parameters or sum(p.numel() for p in loop.model.parameters.values())
         return state
 
-    def training_batches(self, real: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    def draw(self, real: Callable[..., Any], *args: Any) -> Any:
+        drawn = real(*args)
+        self.now.steps += int((drawn.sizes > 0).sum())
+        self.now.samples += int(drawn.sizes.sum())
+        return drawn
+
+    def turn(self, real: Callable[..., Any], *args: Any) -> Any:
         started = time.perf_counter()
-        for batch in real(*args):
-            yield batch
-            self.now.steps += 1
-            self.now.samples += len(batch["person"])
+        result = real(*args)
         self.now.turns.append(time.perf_counter() - started)
+        return result
 
     def inference_batches(self, real: Callable[..., Any], *args: Any) -> Iterator[Any]:
         for batch in real(*args):

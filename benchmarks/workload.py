@@ -25,7 +25,7 @@ CLASSES = ("CN", "AD")
 
 
 def prepare(jobs: dict[str, Job]) -> tuple[Machine, dict[str, Job]]:
-    """BatchLoader each job's data for fedad and for its peers, and measure the machine."""
+    """Store each job's data for fedad and for its peers, and measure the machine."""
     for job in jobs.values():
         config = load(job.overrides)
         hardware = Hardware.choose(config)

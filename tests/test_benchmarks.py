@@ -32,4 +32,4 @@ def test_fedad_and_the_loops_do_the_same_work(benchmark, tmp_path):
 
 def test_unequal_work_stops_the_benchmark(benchmark):
     with pytest.raises(SystemExit, match="different work"):
-        benchmark(["mlp_6", "oversample=false", "--rounds", "1", "--without", "flower"])
+        benchmark(["mlp_6", "oversample=false", "--rounds", "1", "--peers", "ordinary"])

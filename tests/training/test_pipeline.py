@@ -21,6 +21,7 @@ from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors
 from fedad.results.run import Run
+from fedad.training import checkpoints
 from fedad.training import trained as stored
 from fedad.training.client import Client
 from fedad.training.driver import Driver
@@ -209,6 +210,7 @@ def test_a_model_without_images_never_imports_timm(small):
 def test_a_full_disk_fails_clearly_and_the_run_resumes(run, monkeypatch, tmp_path):
     unbroken = run(*TABLE, "rounds=4", f"output_dir={tmp_path / 'unbroken'}")
     save_file = tensors.save_file
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 0)
 
     def full(content, path, metadata):
         if "round-000000003" in path.name:
@@ -230,7 +232,11 @@ def test_a_run_killed_at_any_moment_resumes_and_is_never_shared(run, small, tmp_
     unbroken = run(*settings, f"output_dir={tmp_path / 'unbroken'}")
     history, moments = tmp_path / unbroken.path.name / "history.csv", random.Random(0)
     for rounds in (1, 20):
-        command = [sys.executable, "-m", "fedad", "train", *small(*settings)]
+        script = (
+            "import sys, fedad.cli, fedad.training.checkpoints as c;"
+            "c.SECONDS_BETWEEN_WRITES = 0.01; fedad.cli.main(sys.argv[1:])"
+        )
+        command = [sys.executable, "-c", script, "train", *small(*settings)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 next(line for line in process.stdout if line.startswith(f"Round {rounds + 20}/"))

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from fedad.config import load
 from fedad.errors import ConfigError, RunError
-from fedad.seeds import derive_seed
 from fedad.training import batches
 from fedad.training.aggregator import Aggregator
+from fedad.training.driver import client_seeds
 from fedad.training.optimizer import learning_rates, lr_factor
 from fedad.training.recipe import Recipe
 from fedad.training.settings import BatchSettings
@@ -119,6 +119,7 @@ def test_live_tensors_do_not_grow_with_rounds_or_clients(make_loop):
     for clients in (2, 12):
         loop = make_loop("backbone=mlp", f"clients={clients}", "agg=fedavgm")
         state, client = loop.start(), loop.backend.site.client
+        loop.backend.site.stacks.capacity = 0  # as for a large model
         train, turns = client.train, []
 
         def counted(*arguments, train=train, turns=turns, clients=clients):
@@ -253,7 +254,7 @@ def test_each_round_starts_a_fresh_optimizer_of_pytorchs(make_loop, kind, moment
         optimizer = getattr(torch.optim, kind)(
             network.parameters(), lr, weight_decay=0.1, **options
         )
-        seed = derive_seed(0, number, 0)
+        seed = client_seeds(0, number, 1)[0]
         for batch in site.client.loader.training_batches(rows.train, loop.recipe.batches, seed):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(network(batch), batch["targets"]).backward()

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 from fedad.config import STAGES
 from fedad.models.tensors import size_in_bytes
-from fedad.seeds import derive_seed
 from fedad.training.codec import ActivationCodec
+from fedad.training.driver import client_seeds
 
 
 def same(one, other):
@@ -63,7 +63,7 @@ def test_a_round_equals_a_plain_pytorch_loop(make_loop, split, kind):
     sides = [[named[k] for k in side.parameters] for side in (loop.model.client, loop.model.server)]
     optimizer = getattr(torch.optim, kind)(network.parameters(), lr=lr, weight_decay=0.01)
     (share,) = site.clients.values()
-    store, seed = site.client.loader, derive_seed(0, 1, 0)
+    store, seed = site.client.loader, client_seeds(0, 1, 1)[0]
     for batch in store.training_batches(share.train, loop.recipe.batches, seed):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(network(batch), batch["targets"])

@@ -74,7 +74,7 @@ def test_a_total_never_aliases_its_parts():
 def test_client_states_go_back_to_a_kept_round_and_miss_a_lost_one(tmp_path):
     states = ClientStates(torch.device("cpu"), tmp_path)
     for number in (1, 2, 3):
-        states.put("a/b", {"c/d": torch.tensor(number)})
+        states.put(["a/b"], {"c/d": torch.tensor([number])})
         states.commit(number, keep=[1])
     states.restore(1)
     assert states.by_client == {"a/b": {"c/d": 1}}

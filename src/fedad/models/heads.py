@@ -7,24 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedad.config.backbone import Backbone, TableBranch
+from fedad.models.dropout import Dropout
 from fedad.models.tensors import Tensors
 
 _REACH = 3.0  # standard deviations, either way, over which the pieces are spread
-
-
-class Dropout(nn.Module):
-    """Dropout with a generator of its own, so that its draws don't depend on who runs it."""
-
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
-        self.generator: torch.Generator | None = None
-
-    def forward(self, values: Tensor) -> Tensor:
-        if not self.training or self.rate == 0:
-            return values
-        kept = torch.empty_like(values).bernoulli_(1 - self.rate, generator=self.generator)
-        return values * kept.div_(1 - self.rate)
 
 
 class Pieces(nn.Module):
@@ -57,7 +43,7 @@ def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequent
         branch.append(nn.Linear(before, after))
         if settings.batch_norm:
             branch.append(nn.BatchNorm1d(after))
-        branch.extend([nn.ReLU(), Dropout(settings.dropout)])
+        branch.extend([nn.ReLU(), Dropout(settings.dropout, after)])
     return branch.append(nn.Linear(widths[-1], outputs))
 
 
@@ -82,7 +68,7 @@ class Head(nn.Module):
             if backbone.standardize and not joins:
                 # This is logistic regression, which would carry a random start along as noise.
                 nn.init.zeros_(linear.weight)
-            self.image = nn.Sequential(Dropout(backbone.dropout), linear)
+            self.image = nn.Sequential(Dropout(backbone.dropout, features), linear)
         branches = 2 if features else 1
         self.join = nn.Linear(branches * self.branch_width, outputs) if joins else None
 

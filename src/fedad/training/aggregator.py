@@ -1,6 +1,7 @@
 """The interface of a federated method, for fedad's own methods and for yours."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fedad.models.tensors import Tensors
 from fedad.training.settings import OptimizerSettings
@@ -43,6 +44,12 @@ class Aggregator:
             def server_update(self, mean, context):
                 return {n: w.lerp(mean[n], self.server_lr) for n, w in context.weights.items()}, {}
     """
+
+    # True lets small models train many clients at once, as they do if no client hook is
+    # overridden. It promises that `correct` works element by element, that the other client hooks
+    # run under `torch.func.vmap`, and that an empty client state acts like one of zeros, or for
+    # personal tensors like the global ones.
+    stackable: ClassVar[bool] = False
 
     def check(self, settings: OptimizerSettings) -> None:
         """Raise `ConfigError` for local training that breaks the method's assumptions."""

@@ -1,7 +1,7 @@
 """The federated methods that fedad ships. Each has a file in `conf/agg/`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from msgspec import Meta
@@ -24,6 +24,7 @@ class FedProx(Aggregator):
     """Li et al. 2020: the local loss gains mu / 2 * |w - w_global|^2."""
 
     mu: NonNegative
+    stackable: ClassVar[bool] = True
 
     def correct(self, grads: Tensors, weights: Tensors, reference: Tensors) -> None:
         drift = torch._foreach_sub([weights[n] for n in grads], [reference[n] for n in grads])
@@ -84,6 +85,8 @@ class FedYogi(FedAdam):
 class FedNova(Aggregator):
     """Wang et al. 2020: average each client's change per step, then take the mean step count."""
 
+    stackable: ClassVar[bool] = True
+
     def check(self, settings: OptimizerSettings) -> None:
         _require_plain_sgd("fednova", settings)
 
@@ -104,6 +107,7 @@ class Scaffold(Aggregator):
     """
 
     server_lr: Positive
+    stackable: ClassVar[bool] = True
 
     def check(self, settings: OptimizerSettings) -> None:
         _require_plain_sgd("scaffold", settings)
@@ -148,6 +152,8 @@ class FedBN(Aggregator):
 
     Their average serves only a site that has not trained.
     """
+
+    stackable: ClassVar[bool] = True
 
     def personal(self, client_state: Tensors) -> Tensors:
         return client_state

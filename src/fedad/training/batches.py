@@ -1,16 +1,15 @@
 """A data set's arrays, kept where batches are quickest to draw from."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedad.data.cohort import oversample
 from fedad.models.tensors import Tensors
-from fedad.seeds import derive_seed, generator
+from fedad.training.sampler import Sampler
 from fedad.training.settings import BatchSettings
 
 _HOST_RESIDENT_BYTES = 256 * 2**20
@@ -66,58 +65,47 @@ class BatchLoader:
         if arrays.pictures is not None and arrays.pictures.nbytes <= _resident_limit(device):
             self.resident = torch.from_numpy(arrays.pictures).flatten(0, 1).to(device)
 
+    def sampler(self, clients: Sequence[np.ndarray], settings: BatchSettings) -> Sampler:
+        """What draws the training batches of clients with these rows."""
+        has_image = self.arrays.has_image & (self.arrays.pictures is not None)
+        return Sampler(clients, settings, has_image, self.arrays.strata, self.slices)
+
     def training_batches(
         self, rows: np.ndarray, settings: BatchSettings, seed: int
     ) -> Iterator[Tensors]:
         """All the batches of one client's round."""
-        if settings.oversample and self.arrays.strata is not None:
-            rows = rows[oversample(self.arrays.strata[rows], derive_seed(seed, "oversample"))]
-        random = generator(seed, "batches")
-        samples = self._samples(rows, random)
-        # Duplicate a lone sample: BatchNorm needs two, and the mean gradient is unchanged.
-        if len(samples) == 1:
-            samples = samples.repeat(2, axis=0)
-        # A last batch of one joins the batch before it.
-        bounds = range(settings.batch_size, len(samples) - 1, settings.batch_size)
-        for _ in range(settings.local_epochs):
-            yield from self._batches(rows, random.permutation(samples), list(bounds))
+        sampler = self.sampler([rows], settings)
+        drawn, pictured = sampler.draw(np.array([0]), np.array([seed])), sampler.pictured_count[0]
+        for step, size in enumerate(drawn.sizes[0]):
+            at = (0, step, slice(size))
+            yield self.gather(drawn.rows[at], drawn.pictures[at] if pictured else None)
 
     def inference_batches(self, rows: np.ndarray) -> Iterator[Tensors]:
         """Every slice of `rows`, in order."""
-        samples = self._samples(rows, None)
-        pictures = self.arrays.pictures
-        values = 1 if pictures is None else pictures[0, 0].size
+        stored = self.arrays.pictures
+        pictured = stored is not None and self.arrays.has_image[rows].any()
+        values = 1 if stored is None else stored[0, 0].size
         size = max(1, min(_INFERENCE_VALUES[self.device.type] // values, 4096))
-        return self._batches(rows, samples, list(range(size, len(samples), size)))
+        pictures = (rows[:, None] * self.slices + np.arange(self.slices)).ravel()
+        for start in range(0, len(pictures), size):
+            own = pictures[start : start + size]
+            yield self.gather(own // self.slices, own if pictured else None)
 
-    def _samples(self, rows: np.ndarray, random: np.random.Generator | None) -> np.ndarray:
-        """A (row, picture) pair per sample.
-
-        In training a row without an image borrows one from `rows`. The head ignores it, and
-        BatchNorm's statistics are not skewed by blank pictures.
-        """
-        shown, present = rows.copy(), self.arrays.has_image[rows]
-        if random is not None and present.any() and not present.all():
-            shown[~present] = random.choice(rows[present], np.count_nonzero(~present))
-        pictures = shown[:, None] * self.slices + np.arange(self.slices)
-        return np.stack([rows.repeat(self.slices), pictures.ravel()], axis=1)
-
-    def _batches(
-        self, rows: np.ndarray, samples: np.ndarray, bounds: list[int]
-    ) -> Iterator[Tensors]:
-        on_device = self._upload(torch.from_numpy(samples))
-        ordered = {name: column[on_device[:, 0]] for name, column in self.columns.items()}
-        pictured = self.arrays.pictures is not None and self.arrays.has_image[rows].any()
-        for start, stop in zip([0, *bounds], [*bounds, len(samples)], strict=True):
-            batch = {name: column[start:stop] for name, column in ordered.items()}
-            if pictured:
-                pictures = (
-                    self._read(samples[start:stop, 1])
-                    if self.resident is None
-                    else self.resident.index_select(0, on_device[start:stop, 1])
-                ).float()
-                batch[self.arrays.kind] = pictures.view(-1, *self.arrays.sample_shape)
-            yield batch
+    def gather(self, rows: np.ndarray, pictures: np.ndarray | None) -> Tensors:
+        """The batch of these rows and pictures (row * slices + slice), in the shape of `rows`."""
+        chosen = self._upload(torch.from_numpy(rows.ravel()))
+        batch = {name: column.index_select(0, chosen) for name, column in self.columns.items()}
+        if pictures is not None:
+            indices = pictures.ravel()
+            values = (
+                self._read(indices)
+                if self.resident is None
+                else self.resident.index_select(0, self._upload(torch.from_numpy(indices)))
+            ).float()
+            batch[self.arrays.kind] = values.view(-1, *self.arrays.sample_shape)
+        if rows.ndim > 1:
+            batch = {name: values.unflatten(0, rows.shape) for name, values in batch.items()}
+        return batch
 
     def _read(self, indices: np.ndarray) -> Tensor:
         pictures = self.arrays.pictures

@@ -23,7 +23,7 @@ def debias_bn_stats(side: Side, start: Tensors) -> Tensors:
         return {}
     before, after = (torch.stack([t[layer + _COUNTER] for layer in decays]) for t in (start, end))
     # A layer that saw no batch has not moved, so any factor leaves it as it was.
-    batches = (after - before).clamp_min(1).tolist()
+    batches = (after - before).view(len(decays), -1).amax(dim=1).clamp_min(1).tolist()
     factors = [1 / (1 - decay**n) for decay, n in zip(decays.values(), batches, strict=True)]
     fresh: Tensors = {}
     for kind in ("running_mean", "running_var"):

@@ -1,7 +1,9 @@
 """Running a driver to its end so that it can be stopped at any moment and resumed."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ from fedad.models.tensors import Tensors, place, prefixed, under
 from fedad.training.driver import Driver, State
 
 History = Sequence[dict[str, Any]]
+Snapshot = tuple[Tensors, dict[str, Any]]
+
+SECONDS_BETWEEN_WRITES = 1.0
 
 
 def fit(
@@ -20,7 +25,7 @@ def fit(
 ) -> tuple[State, History]:
     """The state after the best round by the validation measure, and the history of all rounds.
 
-    Each round is written to `folder`, and passed to `record`, while the next one trains.
+    Rounds are written to `folder`, and passed to `record`, while the next one trains.
     """
     device = next(iter(driver.model.state.values())).device
     if stored := sorted(folder.glob("round-*.safetensors")):
@@ -30,24 +35,15 @@ def fit(
     else:
         state = driver.start()
 
-    def store(snapshot: Tensors, details: dict[str, Any]) -> None:
-        path = _path(folder, len(details["history"]))
-        tensors.write(path, snapshot, details)
-        for old in set(folder.glob("round-*")) - {path, _path(folder, details["best_round"])}:
-            old.unlink()
-        record(details["history"])
-
-    writing: Future[None] | None = None
-    rounds = driver.settings.rounds
-    with ThreadPoolExecutor(1) as writer, progress(title, rounds, state.round) as tick:
+    with (
+        closing(_Writer(folder, record, state)) as writer,
+        progress(title, driver.settings.rounds, state.round) as tick,
+    ):
         while not driver.finished(state):
+            driver.checkpointed = writer.rounds
             state = driver.advance(state)
-            if writing:
-                writing.result()
-            writing = writer.submit(store, *_snapshot(state, device))
+            writer.add(state, device)
             tick(_describe(state.history[-1], driver.objective.headline))
-        if writing:
-            writing.result()
 
     history = state.history
     if state.best_round != state.round:
@@ -55,11 +51,56 @@ def fit(
     return state, history
 
 
+class _Writer:
+    """Stores the latest and the best round on another thread.
+
+    Quick rounds are stored only now and then, and on closing. So Ctrl-C loses only the round
+    under way, and a killed process a second's worth.
+    """
+
+    def __init__(self, folder: Path, record: Callable[[History], None], resumed: State) -> None:
+        self.folder, self.record = folder, record
+        self.thread = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+        self.waiting: dict[int, Snapshot] = {}
+        self.last_write = time.monotonic()
+        # The latest and best round of the last two writes, of which one is surely complete.
+        self.rounds: tuple[int, ...] = (resumed.round, resumed.best_round)
+
+    def add(self, state: State, device: torch.device) -> None:
+        best = {number: own for number, own in self.waiting.items() if number == state.best_round}
+        self.waiting = best | {state.round: _snapshot(state, device)}
+        if time.monotonic() - self.last_write >= SECONDS_BETWEEN_WRITES:
+            self._flush()
+
+    def close(self) -> None:
+        with self.thread:
+            self._flush()
+            if self.writing:
+                self.writing.result()
+
+    def _flush(self) -> None:
+        if self.writing:
+            self.writing.result()
+        if waiting := self.waiting:
+            latest = max(waiting)
+            self.rounds = (*self.rounds[-2:], latest, waiting[latest][1]["best_round"])
+            self.writing = self.thread.submit(self._write, waiting, self.rounds[-2:])
+        self.waiting, self.last_write = {}, time.monotonic()
+
+    def _write(self, snapshots: dict[int, Snapshot], keep: tuple[int, ...]) -> None:
+        for number, (snapshot, details) in snapshots.items():
+            tensors.write(_path(self.folder, number), snapshot, details)
+        for old in set(self.folder.glob("round-*")) - {_path(self.folder, n) for n in keep}:
+            old.unlink()
+        self.record(details["history"])
+
+
 def _path(folder: Path, number: int) -> Path:
     return folder / f"round-{number:09}.safetensors"
 
 
-def _snapshot(state: State, device: torch.device) -> tuple[Tensors, dict[str, Any]]:
+def _snapshot(state: State, device: torch.device) -> Snapshot:
     """A copy of the state, which an aggregator may change in place while it is being written."""
     flat = prefixed("weights/", state.weights) | prefixed("server/", state.server_state)
     # Here, so that the writing thread never touches the GPU, nor starts OpenMP threads of its own:

@@ -63,12 +63,10 @@ class Client:
         self.loss_scale, self.summed_loss, self.skipped_steps = self.counters.unbind()
 
         self.run_step: Callable[[Tensors], tuple[int, int]] = self.step
-        learners = [learner, link.learner] if isinstance(link, ServerHalf) else [learner]
         in_one_process = isinstance(link, ServerHalf) or not model.is_split
         # A graph would freeze whatever the user's Python decides anew at each step.
         if self.device.type == "cuda" and in_one_process and not recipe.has_user_code:
-            generators = [self.generator, *(g for one in learners for g in one.generators.values())]
-            self.run_step = CudaGraphStep(self.step, generators, model.network.zero_grad)
+            self.run_step = CudaGraphStep(self.step, [self.generator], model.network.zero_grad)
 
     def train(self, rows: np.ndarray, seed: int, loss_scale: float) -> LocalResult:
         """Run the local epochs on `rows`, from the weights that the learners have loaded."""

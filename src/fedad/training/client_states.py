@@ -1,6 +1,7 @@
 """What clients remember between rounds, kept where they train and never sent."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -34,15 +35,16 @@ class ClientStates:
                     "Delete the run's folder to start again."
                 )
             stored, details = tensors.read(path)
-            for key, tensor in stored.items():
-                position, _, name = key.partition("/")
-                own = self.by_client.setdefault(details["clients"][int(position)], {})
-                own[name] = place(tensor, self.device)
+            for position, (name, clients) in enumerate(details["stacks"]):
+                for client, tensor in zip(clients, stored[str(position)], strict=True):
+                    self.by_client.setdefault(client, {})[name] = place(tensor, self.device)
         self.round = number
 
-    def put(self, client: str, state: Tensors) -> None:
-        """Keep a copy, since `state` may be a view of the working model."""
-        self.by_client[client] = {name: tensor.clone() for name, tensor in state.items()}
+    def put(self, clients: Sequence[str], stacked: Tensors) -> None:
+        """Keep copies of these clients' states, which lie along the first axis of `stacked`."""
+        copies = {name: torch.unbind_copy(tensor) for name, tensor in stacked.items()}
+        for position, client in enumerate(clients):
+            self.by_client[client] = {name: own[position] for name, own in copies.items()}
         self.round = None
 
     def commit(self, number: int, keep: Collection[int]) -> None:
@@ -50,12 +52,17 @@ class ClientStates:
         self.round = number
         if self.folder is None:
             return
+        # Stacked, since a tensor per client would take longer to write than to train.
+        alike = defaultdict(list)
+        for client, own in self.by_client.items():
+            for name, tensor in own.items():
+                alike[name, tensor.shape, tensor.dtype].append(client)
+        stacks = [(name, clients) for (name, *_), clients in alike.items()]
         flat = {
-            f"{position}/{name}": tensor
-            for position, own in enumerate(self.by_client.values())
-            for name, tensor in own.items()
+            str(position): torch.stack([self.by_client[client][name] for client in clients])
+            for position, (name, clients) in enumerate(stacks)
         }
-        tensors.write(self.folder / _file(number), flat, {"clients": [*self.by_client]})
+        tensors.write(self.folder / _file(number), flat, {"stacks": stacks})
         wanted = {_file(kept) for kept in (number, *keep)}
         for path in self.folder.glob("round-*"):
             if path.name not in wanted:

@@ -15,7 +15,7 @@ from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed, under
 from fedad.objectives import AnyObjective
-from fedad.seeds import derive_seed, generator
+from fedad.seeds import derive_seed, generator, random_bits
 from fedad.training import requests, table_sums
 from fedad.training.aggregator import Aggregator, ServerContext
 from fedad.training.hardware import Hardware
@@ -52,6 +52,7 @@ class Driver:
         self, recipe: Recipe, objective: AnyObjective, backend: Backend, hardware: Hardware
     ) -> None:
         self.recipe, self.settings, self.backend = recipe, recipe.rounds, backend
+        self.checkpointed: tuple[int, ...] = ()  # the rounds that a stopped run could go back to
         backbone = recipe.model.backbone
         vocabulary = backend.vocabulary() if backbone.reads_table else {}
         described = backend.total(requests.Describe(objective, vocabulary), {})
@@ -131,16 +132,15 @@ class Driver:
         drawn = participants(settings, len(clients), number)
         # Under SplitFed v2 the order matters, so it is random too.
         order = drawn if self.recipe.cut.splitfed == "v2" else sorted(drawn)
-        # The latest checkpoint may still be a round behind, and then has that round's best.
-        earlier = self._best_round(state.history[:-1])
+        seeds = client_seeds(settings.seed, number, len(clients))
         return requests.Train(
             round=number,
-            seeds={clients[i]: derive_seed(settings.seed, number, i) for i in order},
+            seeds={clients[i]: seeds[i] for i in order},
             lr_factor=lr_factor(settings.schedule, number, settings.rounds),
             scans=self.scans if settings.weighting == "size" else None,
             clients=len(clients),
             loss_scale=state.loss_scale,
-            keep=(state.round, state.round - 1, state.best_round, earlier),
+            keep=(state.round, state.best_round, *self.checkpointed),
         )
 
     def _best_round(self, history: Sequence[dict[str, Any]]) -> int:
@@ -179,6 +179,11 @@ def participants(settings: RoundSettings, clients: int, number: int) -> list[int
     """The positions of the clients that train in round `number`, in random order."""
     count = max(1, math.floor(settings.fraction * clients + 0.5))
     return generator(settings.seed, number, "clients").permutation(clients)[:count].tolist()
+
+
+def client_seeds(seed: int, number: int, clients: int) -> list[int]:
+    """Each client's seed in round `number`."""
+    return random_bits(derive_seed(seed, number), np.arange(clients)).tolist()
 
 
 def _arrays(total: Sums) -> dict[str, np.ndarray]:

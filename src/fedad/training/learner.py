@@ -1,15 +1,17 @@
 """The training of one side of the cut. The client and the server half each have a `Learner`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedad.models.heads import Dropout
+from fedad.models.dropout import Dropout
 from fedad.models.split import Side
 from fedad.models.tensors import Tensors, prefixed, size_in_bytes, under
-from fedad.seeds import derive_seed
+from fedad.seeds import derive_seed, random_bits
 from fedad.training import sums
 from fedad.training.aggregator import Aggregator, ClientContext, overrides
 from fedad.training.batchnorm import debias_bn_stats
@@ -39,17 +41,18 @@ class Learner:
         folder: Path | None = None,
     ) -> None:
         self.side, self.norms, self.aggregator, self.settings = side, norms, aggregator, settings
-        self.device = hardware.device
+        self.hardware, self.device = hardware, hardware.device
         self.scales_loss = hardware.precision == "fp16"
         self.corrects = overrides(aggregator, "correct")
         self.stateful = overrides(aggregator, "client_update")
         self.states = ClientStates(self.device, folder)
         self.optimizer = LocalOptimizer(side.parameters, settings) if side.parameters else None
         self.reference: Tensors = {}
-        self.generators = {}
-        for name, module in side.modules.items():
-            if isinstance(module, Dropout):
-                module.generator = self.generators[name] = torch.Generator(self.device)
+        self.counters = {
+            f"{name}.counter": module.counter
+            for name, module in side.modules.items()
+            if isinstance(module, Dropout) and module.rate
+        }
 
     def open(self, request: Train | Evaluate, tensors: Tensors) -> None:
         """Take a request's weights, and the client states that go with them."""
@@ -73,29 +76,32 @@ class Learner:
     def begin(self, client: str | None) -> None:
         """Load a client's weights, or for None the global ones. Training starts afresh."""
         start = self.weights | self.personal(client)
-        _overwrite(self.side.state, start)
         if client is None or not isinstance(self.request, Train):
+            _overwrite(self.side.state, start)
             return
         self.client = client
-        self.context = ClientContext(
-            start=start,
-            rates=learning_rates(self.settings, self.side.parameters, self.request.lr_factor),
-            broadcast=self.broadcast,
-            state=self.states.by_client.get(client, {}),
-            norms=self.norms,
-        )
+        self.start_training(start, self.states.by_client.get(client, {}))
         self.reseed(self.request.seeds[client])
+
+    def start_training(self, start: Tensors, state: Tensors) -> None:
+        assert isinstance(self.request, Train)
+        _overwrite(self.side.state, start)
+        rates = learning_rates(self.settings, self.side.parameters, self.request.lr_factor)
+        self.context = ClientContext(start, rates, self.broadcast, state, self.norms)
         if self.optimizer:
             self.optimizer.reset(self.request.lr_factor)
         if self.corrects:
-            reference = self.aggregator.reference(self.context)
+            reference = self.reference_for(self.context)
             for name in reference.keys() - self.reference.keys():
                 self.reference[name] = torch.empty_like(reference[name])
             _overwrite({name: self.reference[name] for name in reference}, reference)
 
+    def reference_for(self, context: ClientContext) -> Tensors:
+        return self.aggregator.reference(context)
+
     def reseed(self, seed: int) -> None:
-        for name, generator in self.generators.items():
-            generator.manual_seed(derive_seed(seed, name))
+        for name, values in dropout_counters(self.counters, np.array([seed])).items():
+            self.counters[name].fill_(values.item())
 
     @torch.no_grad()
     def gradient_norm(self, loss_scale: Tensor) -> Tensor:
@@ -108,12 +114,14 @@ class Learner:
             self.aggregator.correct(grads, parameters, self.reference)
         if not grads or (self.settings.clip is None and not self.scales_loss):
             return torch.zeros_like(loss_scale)
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(grads.values()))))
+        return self.norm_of(list(grads.values()))
+
+    def norm_of(self, grads: list[Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
 
     def step(self, norm: Tensor, overflow: Tensor | None) -> None:
         """Clip and step, unless fp16 overflowed on either side of the cut."""
         if self.optimizer:
-            # The optimizer divides as it goes, which saves clipping a pass over the gradients.
             clip = self.settings.clip
             divisor = None if clip is None else norm.add(1e-6).div_(clip).clamp_min_(1)
             self.optimizer.step(divisor, overflow)
@@ -127,15 +135,18 @@ class Learner:
         """The side's tensors after local training, mostly as views of the working model."""
         return self.side.state | debias_bn_stats(self.side, self.context.start)
 
+    def update(self, trained: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
+        """What a client sends, and its next state."""
+        buffers = {name: t for name, t in trained.items() if name not in self.side.parameters}
+        update, state = self.aggregator.client_update(trained, context)
+        return prefixed("update/", update) | prefixed("buffers/", buffers), state
+
     @torch.no_grad()
     def end(self, steps: int, share: float) -> int:
         """Add the client's update to the round's sum, and return its size in bytes."""
-        trained = self.trained()
-        buffers = {name: t for name, t in trained.items() if name not in self.side.parameters}
-        update, state = self.aggregator.client_update(trained, replace(self.context, steps=steps))
+        sent, state = self.update(self.trained(), replace(self.context, steps=steps))
         if self.stateful:
-            self.states.put(self.client, state)
-        sent = prefixed("update/", update) | prefixed("buffers/", buffers)
+            self.states.put([self.client], {name: t[None] for name, t in state.items()})
         sums.add(self.total, sent, share)
         return size_in_bytes(sent)
 
@@ -145,6 +156,11 @@ class Learner:
             self.states.commit(self.request.round, self.request.keep)
         total, self.total = self.total, {}
         return total
+
+
+def dropout_counters(names: Iterable[str], seeds: np.ndarray) -> dict[str, np.ndarray]:
+    """Where each dropout layer's counter starts, for each client's seed."""
+    return {name: random_bits(seeds, derive_seed(name)) for name in names}
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ class LocalOptimizer:
         by_rate: dict[float, list[Tensor]] = {}
         for name, rate in learning_rates(settings, parameters).items():
             by_rate.setdefault(rate, []).append(parameters[name])
-        self.peak_rates = list(by_rate)
+        self.parameters, self.peak_rates = list(parameters.values()), list(by_rate)
         groups = [{"params": p, "lr": torch.tensor(lr, device=device)} for lr, p in by_rate.items()]
         common: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
         self.optimizer: Any
@@ -44,7 +44,14 @@ class LocalOptimizer:
             torch._foreach_zero_(state)
 
     def step(self, divisor: Tensor | None, overflow: Tensor | None) -> None:
-        """Step along the gradients over `divisor`, unless `overflow` is 1."""
+        """Step along the gradients over `divisor`, unless `overflow` is 1.
+
+        The kernel divides as it goes, unless stacked clients each have a divisor of their own.
+        """
+        if divisor is not None and divisor.ndim:
+            for grad in (p.grad for p in self.parameters if p.grad is not None):
+                grad.div_(divisor.view(-1, *[1] * (grad.ndim - 1)))
+            divisor = None
         # These two attributes are how `torch.amp.GradScaler` steers a fused optimizer.
         self.optimizer.grad_scale, self.optimizer.found_inf = divisor, overflow
         self.optimizer.step()

@@ -3,7 +3,6 @@
 A hospital's site has one client. A simulation's site has them all.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,12 +21,13 @@ from fedad.models.tensors import Tensors, prefixed
 from fedad.training import requests, sums, table_sums
 from fedad.training.aggregator import overrides
 from fedad.training.batches import BatchLoader
-from fedad.training.client import Client
+from fedad.training.client import Client, LocalResult
 from fedad.training.hardware import Hardware
 from fedad.training.inputs import Inputs
 from fedad.training.learner import Learner
 from fedad.training.recipe import Recipe
 from fedad.training.server_half import Link
+from fedad.training.stacked import StackedClients
 from fedad.training.sums import Sums
 
 
@@ -87,7 +87,7 @@ class Site:
         return [summarize(table.iloc[r.train]) for r in self.clients.values() if len(r.train)]
 
     def vocabulary(self) -> table_sums.Vocabulary:
-        none = dict.fromkeys(self.dataset.manifest.features.columns, ())
+        none: table_sums.Vocabulary = dict.fromkeys(self.dataset.manifest.features.columns, ())
         return table_sums.merge([none, *map(table_sums.vocabulary_of, self.summaries)])
 
     def build(self, request: requests.Build, model: SplitModel, link: Link) -> None:
@@ -100,6 +100,10 @@ class Site:
         )
         loader = BatchLoader(self.inputs.arrays, hardware.device)
         self.client = Client(model, self.learner, link, loader, recipe, self.objective, hardware)
+        training = {name: rows.train for name, rows in self.clients.items() if len(rows.train)}
+        self._positions = {name: position for position, name in enumerate(training)}
+        self._scans = np.array([len(rows) for rows in training.values()], int)
+        self.stacks = StackedClients(self.client, list(training.values()), recipe)
 
     def prediction_table(self, role: requests.Role) -> pd.DataFrame:
         """The latest evaluation of a role, as `predictions.csv` holds it. It is never sent."""
@@ -119,34 +123,51 @@ class Site:
         return found
 
     def _train(self, request: requests.Train, tensors: Tensors) -> Sums:
-        learner, link = self.learner, self.link if self.model.is_split else None
-        learner.open(request, tensors)
+        self.learner.open(request, tensors)
         self.model.network.train()
-        bytes_down = learner.bytes_received(self.model.server)
-        counts: Counter[str] = Counter()
-        for name, seed in request.seeds.items():
-            if name not in self.clients:
-                continue
-            rows = self.clients[name].train
-            share = len(rows) / request.scans if request.scans else 1 / request.clients
-            self._begin(name)
-            result = self.client.train(rows, seed, request.loss_scale)
-            if not math.isfinite(result.loss):
-                raise diverged(f"the loss of {name} in round {request.round} is {result.loss}")
-            if link:
-                link.end(result.steps, share)
-            own = {
-                "clients": 1,
-                "share": share,
-                "scans": len(rows),
-                "loss": result.loss * len(rows),
-                "loss_scale_drop": request.loss_scale / result.loss_scale,
-                "bytes_cut_up": result.bytes_up,
-                "bytes_cut_down": result.bytes_down,
-                "bytes_model": bytes_down + learner.end(result.steps, share),
-            }
-            counts.update(own)
-        return learner.close() | sums.from_numbers(counts)
+        names = np.array([name for name in request.seeds if name in self._positions], object)
+        positions = np.array([self._positions[name] for name in names], int)
+        seeds, scans = np.array([request.seeds[name] for name in names]), self._scans[positions]
+        shares = (
+            scans / request.scans if request.scans else np.full(len(names), 1 / request.clients)
+        )
+        losses, drops = np.zeros(len(names)), np.ones(len(names))
+        traffic = Counter(bytes_cut_up=0, bytes_cut_down=0)
+        traffic["bytes_model"] = len(names) * self.learner.bytes_received(self.model.server)
+
+        for group in self.stacks.groups(positions):
+            if len(group) > 1:
+                own = names[group], positions[group], seeds[group], shares[group]
+                losses[group], sent = self.stacks.train(*own)
+            else:
+                result, sent = self._train_alone(names[group[0]], request, shares[group[0]])
+                losses[group], drops[group] = result.loss, request.loss_scale / result.loss_scale
+                traffic.update(bytes_cut_up=result.bytes_up, bytes_cut_down=result.bytes_down)
+            traffic["bytes_model"] += len(group) * sent
+            if len(failed := np.flatnonzero(~np.isfinite(losses))):
+                name, loss = names[failed[0]], losses[failed[0]]
+                raise diverged(f"the loss of {name} in round {request.round} is {loss}")
+
+        counts = {
+            "clients": len(names),
+            "share": shares.sum(),
+            "scans": scans.sum(),
+            "loss": losses @ scans,
+            "loss_scale_drop": drops.sum(),
+        }
+        return self.learner.close() | sums.from_numbers(counts | traffic)
+
+    def _train_alone(
+        self, name: str, request: requests.Train, share: float
+    ) -> tuple[LocalResult, int]:
+        """One client's turn, and the bytes of its update."""
+        self._begin(name)
+        result = self.client.train(
+            self.clients[name].train, request.seeds[name], request.loss_scale
+        )
+        if self.model.is_split:
+            self.link.end(result.steps, float(share))
+        return result, self.learner.end(result.steps, float(share))
 
     def _evaluate(self, request: requests.Evaluate, tensors: Tensors) -> Sums:
         self.learner.open(request, tensors)
