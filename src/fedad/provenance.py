@@ -108,7 +108,7 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def warm_start(config: Config, dataset: Dataset) -> Met | None:
+def warm_start(config: Config, dataset: Dataset, refuse: bool = True) -> Met | None:
     """Whom the starting weights have met, if they are a file. Refuses weights that would leak."""
     typed = config.backbone.weights
     if not str(weights.identify(config.backbone)).startswith("sha256:"):
@@ -116,7 +116,8 @@ def warm_start(config: Config, dataset: Dataset) -> Met | None:
     met = train_overlap.met_by_file(
         user_path(typed), cache_root(config.cache_dir), Path(config.output_dir)
     )
-    train_overlap.require_unmet(met, dataset.table, typed)
+    if refuse:
+        train_overlap.require_unmet(met, dataset.table, typed)
     return met
 
 

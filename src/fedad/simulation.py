@@ -36,7 +36,7 @@ class Simulation:
     def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
         self.config, self.dataset, self.audit = config, dataset, audit
         self.clients = dataset.cohort.training_clients
-        self.met = provenance.warm_start(config, dataset)
+        self.met = provenance.warm_start(config, dataset, refuse=audit is None)
         self.objective = Classification(dataset.manifest.classes)
         self.rows_by_owner = _rows_by_owner(config.setting, dataset)
         self.folder = provenance.run_folder(config, dataset.key, len(self.clients), audit or "")

@@ -8,8 +8,9 @@ import pytest
 
 from fedad.config.schema import Partition
 from fedad.data.cohort import Cohort, oversample
+from fedad.data.holdout import independent_roles
 from fedad.data.manifest import Manifest
-from fedad.data.splitting import SplitSettings, split
+from fedad.data.splitting import SplitSettings, split, split_site, subset
 from fedad.errors import ConfigError, DataError
 
 IID, SITE = Partition("iid"), Partition("site")
@@ -105,10 +106,11 @@ def test_a_site_alone_gives_its_people_the_same_roles(fold):
         assert cohort(alone, fold=fold).rows["role"].tolist() == own["role"].tolist()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_five_folds_test_everybody_once(seed):
+@pytest.mark.parametrize(("seed", "folds"), enumerate([5, 5, 2, 3, 10]))
+def test_the_folds_test_everybody_once(seed, folds):
     data, prints = study(seed)
-    tested = [cohort(data, prints, fold=fold, seed=seed).indices("test") for fold in range(5)]
+    made = (cohort(data, prints, fold=fold, folds=folds, seed=seed) for fold in range(folds))
+    tested = [each.indices("test") for each in made]
     assert sorted(np.concatenate(tested)) == list(data.rows.index)
 
 
@@ -170,6 +172,126 @@ def test_a_tiny_cohort_splits_soundly_or_says_why_not(seed):
         assert set(rows["role"]) == {"train", "val", "test"}
         assert set(training["label"]) == set(data.classes)
         assert set(training["client"]) == set(rows["client"])
+
+
+def moved(data, column, **settings):
+    """How many people change when the last one is removed."""
+    fewer = subset(data, np.arange(len(data.rows) - 1))
+    before, after = (cohort(each, **settings).rows[column] for each in (fewer, data))
+    return (before != after[:-1]).sum()
+
+
+@pytest.mark.parametrize("sites", [[""], list("XYZ")])
+@pytest.mark.parametrize("fold", [None, 3])
+def test_one_more_person_moves_a_handful(sites, fold):
+    roles, clients = [], []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        ids = [f"p{n}" for n in rng.permutation(197)]
+        data = manifest(rng.choice(list("abc"), 197), rng.choice(sites, 197), ids)
+        roles.append(moved(data, "role", seed=seed, fold=fold))
+        clients.append(moved(data, "client", seed=seed, partition=[IID, SKEWED][seed % 2]))
+    assert max(roles) <= 6
+    assert np.mean(roles) < 3
+    assert np.mean(clients) < 8
+
+
+def test_a_seed_draws_the_same_people_in_every_release():
+    rows = cohort(manifest("ab" * 10)).rows
+    assert "".join(role[:2] for role in rows["role"]) == "PINNED"
+
+
+def test_an_independent_role_depends_on_nobody_else():
+    ids = [f"p{n}" for n in range(5000)]
+    roles = independent_roles(ids, seed=0)
+    assert np.bincount(roles) / 5000 == pytest.approx([0.7, 0.1, 0.2], abs=0.02)
+    assert [independent_roles([one], 0)[0] for one in ids[:50]] == roles[:50].tolist()
+    assert (independent_roles(ids, seed=1) == roles).mean() == pytest.approx(0.54, abs=0.03)
+    assert (sum(independent_roles(ids, 0, fold, 3) == 2 for fold in range(3)) == 1).all()
+
+
+def test_a_large_site_has_a_rare_label_in_every_role():
+    for seed in range(20):
+        rows = cohort(manifest("ab" * 30 + "ccc", "X"), seed=seed).rows
+        assert table(rows, "label", "role").loc["c"].tolist() == [1, 1, 1]
+
+
+def with_roles(data, roles):
+    return replace(data, rows=data.rows.assign(role=roles))
+
+
+def test_a_role_column_moves_nobody():
+    roles = ["train"] * 20 + ["val"] * 4 + ["test"] * 16
+    data = with_roles(manifest("ab" * 20, ["X"] * 24 + ["Y"] * 16), roles)
+    for settings in ({"seed": 1}, {"seed": 2, "partition": SKEWED}, {"partition": SITE}):
+        assert cohort(data, **settings).rows["role"].tolist() == roles
+    assert cohort(data, partition=SITE).training_clients == ("X",)
+
+
+def test_a_role_column_without_val_takes_an_eighth_of_train():
+    data = with_roles(manifest("ab" * 50), ["train"] * 80 + ["test"] * 20)
+    rows = cohort(data).rows
+    assert rows.index[rows["role"] == "test"].tolist() == list(range(80, 100))
+    assert table(rows, "role", "label").loc["val"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("subjects", "prints", "roles", "settings", "message"),
+    [
+        ("aacdef", "123456", "train test train val test train", {}, "a: test and train"),
+        ("abcdef", "113456", "train test train val test train", {}, "a, b: test and train"),
+        ("abcdef", "123456", "train train train val val train", {}, "nobody .* the role test"),
+        ("abcdef", "123456", "train test train val test train", {"fold": 1}, "fold=null"),
+        ("abcdef", "123456", "train test train val test train", {"roles_from": "x"}, "use one"),
+    ],
+)
+def test_a_role_column_that_cannot_hold_is_refused(subjects, prints, roles, settings, message):
+    data = with_roles(manifest("aaabbb", subjects=list(subjects)), roles.split())
+    with pytest.raises((ConfigError, DataError), match=message):
+        cohort(data, list(prints), **settings)
+
+
+@pytest.mark.parametrize("partition", [IID, SKEWED, EQUAL, SITE], ids=str)
+def test_a_test_site_is_the_test_set_and_moves_nobody_else(partition):
+    data, _ = study(1)
+    unseen = data.rows["site"] == "Y"
+    made = cohort(data, test_site="y", partition=partition)
+    assert (made.rows["role"] == "test").equals(unseen)
+    assert made.clients == (*made.training_clients, "Y")
+    assert set(made.rows["client"][unseen]) == {"Y"}
+    other = replace(data, rows=data.rows.assign(label=data.rows["label"].mask(unseen, "a")))
+    other = subset(other, np.flatnonzero(~unseen | (data.rows.index % 2 == 0)))
+    again = cohort(other, test_site="Y", partition=partition).rows
+    for column in ("role", "client"):
+        assert again[column][again["site"] != "Y"].tolist() == made.rows[column][~unseen].tolist()
+
+
+@pytest.mark.parametrize("partition", [IID, SITE], ids=str)
+def test_people_and_images_shared_with_a_test_site_do_not_train(partition):
+    subjects = [f"p{n}" for n in range(60)]
+    apart = cohort(manifest("ab" * 30, list("XYZ" * 20), subjects), test_site="Z").rows
+    subjects[2] = "p0"
+    prints = ["", "same", "", "", "", "same"] + [""] * 54
+    data = manifest("ab" * 30, list("XYZ" * 20), subjects)
+    made = cohort(data, prints, test_site="Z", partition=partition)
+    assert made.rows["role"].equals(apart["role"].drop([0, 1]))
+    (note,) = (note for note in made.notes if "left out" in note)
+    assert (note.names, note.important) == (("p0", "p1"), True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"fold": 2, "folds": 3}, {"test_site": "Z"}], ids=str)
+@pytest.mark.parametrize("column", [False, True])
+def test_a_deployed_site_gives_the_roles_of_a_simulation(settings, column):
+    data, _ = study(2, people=200)
+    if column:
+        settings = {key: value for key, value in settings.items() if key == "test_site"}
+        data = with_roles(data, np.where(data.rows["subject"].str[-1] == "1", "test", "train"))
+    whole = cohort(data, **settings).rows
+    for site, expected in whole.groupby("site"):
+        own = subset(data, np.flatnonzero(data.rows["site"] == site))
+        unseen = site == settings.get("test_site")
+        alone = split_site(own, [""] * len(own.rows), SplitSettings(**settings), site, unseen)
+        assert alone.rows["role"].tolist() == expected["role"].tolist()
 
 
 def test_copies_chain_people_together_and_are_reported():
@@ -257,6 +379,9 @@ def test_a_large_federation():
         (manifest("ab" * 5, ["X"] * 9 + [""]), {"partition": SITE}, "have none:\n  p00009"),
         (manifest("ab" * 5, list("QRSTUVWXYZ")), {"fold": 0}, "too small.*data.columns.site=null"),
         (manifest("ab" * 5, list("QRSTUVWXYZ")), {"partition": SITE}, "too small.*partition=iid"),
+        (manifest("ab" * 5), {"test_site": "X"}, "names no sites"),
+        (manifest("ab" * 5, "X"), {"test_site": "X"}, "only site"),
+        (manifest("ab" * 5, list("XY" * 5)), {"test_site": "Q"}, "one of the sites: X, Y"),
         (replace(manifest("ab" * 5), classes=("a", "b", "c")), {}, "label c.*data.classes"),
     ],
 )

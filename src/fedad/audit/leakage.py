@@ -30,6 +30,7 @@ _SCAN = "#"  # between a person's ID and the number of their scan
 def audit(config: Config) -> Findings:
     pipeline.check_model(config)
     true = datasets.load(config)
+    provenance.warm_start(config, true)  # the control runs draw other roles on purpose
     folder = provenance.run_folder(config, true.key, len(true.cohort.clients), "leakage")
     config = msgspec.structs.replace(config, output_dir=str(folder))
     by_person = {"true": true, "shuffled": shuffle_labels(true, config)}
@@ -64,9 +65,10 @@ def split_by_image(dataset: Dataset, config: Config) -> Dataset:
     """Take every scan for another person's, in validation too, and overlook identical images."""
     rows = dataset.manifest.rows
     number = rows.sort_values("image", kind="stable").groupby("subject").cumcount() + 1
-    strangers = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str))
+    strangers = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str), role="")
     manifest = replace(dataset.manifest, rows=strangers)
-    cohort = split(manifest, [""] * len(rows), config.part(SplitSettings))
+    settings = msgspec.structs.replace(config.part(SplitSettings), roles_from=None)
+    cohort = split(manifest, [""] * len(rows), settings)
     return replace(dataset, manifest=manifest, cohort=cohort)
 
 

@@ -16,7 +16,8 @@ TRAIN, VAL, TEST = range(3)
 _TEST_SHARE, _VAL_SHARE = 0.2, 0.1
 _VAL_SHARE_WITHOUT_TEST = _VAL_SHARE / (1 - _TEST_SHARE)
 # Giving every label a place in every role at many smaller sites would leave too few in training.
-_LARGE_SITE = 50
+# Each label's limit is drawn from this range, so that one more person does not pass them all.
+_LARGE_SITE = (30, 50)
 
 
 def assign_roles(
@@ -29,7 +30,10 @@ def assign_roles(
     # A fold's test set stays as it is, or somebody would be tested in two folds or in none.
     movable = (TRAIN, TEST, VAL) if test and fold is None else (TRAIN, VAL)
     size = np.bincount(people.site)[people.site]
-    large = (size >= _LARGE_SITE) | (np.array(people.sites) == "")[people.site]
+    lot = random_numbers(name_keys(people.labels), seed, "large sites")[people.label]
+    large = (size >= np.interp(lot, (0, 1), _LARGE_SITE)) | (np.array(people.sites) == "")[
+        people.site
+    ]
     order = np.argsort(random_numbers(people.key, seed, "roles"))
     _fill(roles, stratum, order[large[order]], movable, movable)
     _fill(roles, people.site, order, (TRAIN,), movable)

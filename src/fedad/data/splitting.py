@@ -103,6 +103,7 @@ def _roles(
     given, notes = given_roles.from_column(rows, people, fold)
     has_column = (given != FREE).any()
     if has_column and VAL not in given:
+        notes.append(Note("data.columns.role has no val, so it is drawn from the training people."))
         given[given == TRAIN] = FREE
         drawn = np.full(len(people), TRAIN)
         if (free := given == FREE).any():
