@@ -173,7 +173,7 @@ def test_a_test_site_does_not_change_the_model_by_a_bit(study, settings):
 
 def test_rows_shared_with_a_test_site_leave_the_whole_data_set(study):
     rows = study.rows.copy()
-    rows.loc[0, "image"] = rows.loc[1, "image"]
+    rows.loc[0, "image"] = shutil.copy(study.folder / "1.png", study.folder / "copy.png").name
     found = dataset.load(load(study.settings(*IMAGES, "test_site=B", rows=rows)))
     assert found.table["subject"].tolist() == rows["subject"][1:].tolist()
     whole = dataset.load(load(study.settings(*IMAGES, rows=rows)))
@@ -181,7 +181,7 @@ def test_rows_shared_with_a_test_site_leave_the_whole_data_set(study):
 
 
 def test_a_feature_that_gives_the_label_is_in_the_output_and_the_run(study, capsys):
-    run = study.train(*TABLE, rows=study.rows.assign(x=study.rows.index % 2))
+    run = study.train(*TABLE, rows=study.rows.assign(x=study.rows["x"] + study.rows.index % 2 * 9))
     assert "'x' alone all but gives the label" in capsys.readouterr().out.partition("Tested on")[0]
     assert any(note.important and "'x' alone" in note for note in run.notes)
 

@@ -106,7 +106,7 @@ def test_a_site_alone_gives_its_people_the_same_roles(fold):
         assert cohort(alone, fold=fold).rows["role"].tolist() == own["role"].tolist()
 
 
-@pytest.mark.parametrize(("seed", "folds"), enumerate([5, 5, 2, 3, 10]))
+@pytest.mark.parametrize(("seed", "folds"), [(0, 5), (1, 5), (2, 2), (3, 3), (4, 10)])
 def test_the_folds_test_everybody_once(seed, folds):
     data, prints = study(seed)
     made = (cohort(data, prints, fold=fold, folds=folds, seed=seed) for fold in range(folds))
@@ -198,7 +198,7 @@ def test_one_more_person_moves_a_handful(sites, fold):
 
 def test_a_seed_draws_the_same_people_in_every_release():
     rows = cohort(manifest("ab" * 10)).rows
-    assert "".join(role[:2] for role in rows["role"]) == "PINNED"
+    assert "".join(role[:2] for role in rows["role"]) == "trtrtrvatrtrtrtrtrtrtrtrtrtetetrvatetetr"
 
 
 def test_an_independent_role_depends_on_nobody_else():
