@@ -30,10 +30,11 @@ def full(*_):
 def test_a_command_replaces_its_own_files_and_removes_its_stale_ones(tmp_path):
     write(tmp_path, OLD)
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / ".partial-results-old.txt").write_text("mine")
     write(tmp_path, NEW)
     assert contents(tmp_path) == NEW | {"notes.txt": "mine"}
     assert not (tmp_path / "figures").exists()
-    assert list(contents(tmp_path, ".*")) == [".fedad-report.json"]
+    assert set(contents(tmp_path, ".*")) == {".fedad-report.json", ".partial-results-old.txt"}
 
 
 @pytest.mark.parametrize("kind", ["the user's", "edited", "another command's", "a link"])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,13 +31,13 @@ def file_hash(path: Path) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, scratch_folder: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block has succeeded.
 
     For fedad's own folders: runs and the cache. Where the user points, call `write_outputs`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _scratch(path.parent, path.name) as scratch:
+    with _scratch(scratch_folder or path.parent, path.name) as scratch:
         with _durable(scratch):
             yield scratch
         scratch.replace(path)
@@ -177,9 +178,11 @@ def _move_all(moves: list[_Move]) -> None:
 
 def _remove_abandoned(outputs: Outputs) -> None:
     """Delete the scratch files of a process that was killed."""
+    names = {PurePath(name).name for name in outputs.files}
     for folder in {outputs.folder, *((outputs.folder / name).parent for name in outputs.files)}:
         for leftover in folder.glob(".partial-*-*"):
-            if leftover.is_file():
+            _, token, name = leftover.name.split("-", 2)
+            if leftover.is_file() and (re.fullmatch("[0-9a-f]+", token) or name in names):
                 leftover.unlink()
 
 

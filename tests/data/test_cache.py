@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedad.data.cache import cache_root, cached_array, cached_rows
+from fedad.data.cache import cache_root, cached_array, cached_rows, writing
 from fedad.errors import RunError
 
 
@@ -42,6 +42,14 @@ def test_a_full_disk_is_explained_and_leaves_nothing(cache_dir):
     with pytest.raises(RunError, match=r"No space left.*cache_dir"):
         cached_array(cache_dir, "k", (2, 3), "f2", fill)
     assert not list((cache_root(cache_dir) / "arrays").iterdir())
+
+
+def test_the_next_writer_removes_what_a_killed_one_left(cache_dir):
+    with pytest.raises(SystemExit), writing(cache_dir, "k") as scratch:
+        (scratch / ".partial-0-a.npy").touch()
+        raise SystemExit
+    with writing(cache_dir, "k"):
+        assert not list(cache_root(cache_dir).rglob(".partial-*"))
 
 
 def test_an_array_cut_short_is_made_again(cache_dir):

@@ -1,5 +1,6 @@
 """Arrays on disk that are computed once, whichever process asks first."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
@@ -23,13 +24,20 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 @contextmanager
-def writing(cache_dir: str | None, key: str) -> Iterator[None]:
-    """Keep out other processes that write `key`, and explain a cache that is full or read-only."""
+def writing(cache_dir: str | None, key: str) -> Iterator[Path]:
+    """Keep out other processes that write `key`, and explain a cache that is full or read-only.
+
+    Yields a folder for scratch files. What a killed process left there goes too.
+    """
     try:
         locks = cache_root(cache_dir) / "locks"
         locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / digest(key)[:32]):
-            yield
+        with FileLock(lock := locks / digest(key)[:32]):
+            scratch = lock.with_suffix(".scratch")
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(exist_ok=True)
+            yield scratch
+            shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise RunError(
             f"Cannot write to the cache {cache_root(cache_dir)}: {error.strerror or error}. "
@@ -82,11 +90,9 @@ def _cached(
     path = cache_root(cache_dir) / "arrays" / f"{name}.npy"
     if (stored := _open(path)) is not None:
         return stored
-    with writing(cache_dir, name):
+    with writing(cache_dir, name) as folder:
         if _open(path) is None:
-            for abandoned in path.parent.glob(f".partial-*-{path.name}"):
-                abandoned.unlink()
-            with atomic(path) as scratch:
+            with atomic(path, folder) as scratch:
                 write(scratch)
     return np.load(path, mmap_mode="c")
 

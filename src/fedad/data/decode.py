@@ -12,14 +12,14 @@ from fedad.config.preprocess import ImageSettings
 from fedad.console import progress
 from fedad.data.cache import cached_rows, writing
 from fedad.data.imaging import remarks
-from fedad.data.imaging.image_cache import ImageCache, ImageInfo
+from fedad.data.imaging.image_cache import DecodeJob, ImageCache, ImageInfo
 from fedad.data.imaging.memory import MemoryBudget
 from fedad.data.pixels import Pixels, row_shape
 from fedad.errors import DataError
 from fedad.notes import Note
 from fedad.seeds import digest
 
-_Make = Callable[[Path, Callable[[int], None]], ImageInfo]
+_Make = Callable[[Path, DecodeJob], ImageInfo]
 _MOST_THREADS = 16
 _MOST_VALUES_AT_ONCE = 2**27  # over all threads: 512 MiB as float32, of which each holds copies
 
@@ -62,15 +62,17 @@ def _gather(
     problems = []
     if None in known.values():
         # The jobs of a sweep start together: one works, and the others then find its results.
-        with writing(cache_dir, digest([str(image) for image in known])):
+        with writing(cache_dir, digest([str(image) for image in known])) as scratch:
             known = {image: info or find(image) for image, info in known.items()}
-            problems = _make_missing(task, known, make)
+            problems = _make_missing(task, known, make, scratch)
     if problems:
         raise DataError.listing(f"{len(problems)} of {len(known)} images cannot be used", problems)
     return {image: info for image, info in known.items() if info}
 
 
-def _make_missing(task: str, known: dict[Path, ImageInfo | None], make: _Make) -> list[str]:
+def _make_missing(
+    task: str, known: dict[Path, ImageInfo | None], make: _Make, scratch: Path
+) -> list[str]:
     """Fill in `known`, and return a line for each image that cannot be used."""
     missing = [image for image, info in known.items() if info is None]
     budget, problems = MemoryBudget(_MOST_VALUES_AT_ONCE), []
@@ -78,7 +80,7 @@ def _make_missing(task: str, known: dict[Path, ImageInfo | None], make: _Make) -
     def attempt(image: Path) -> ImageInfo | str:
         with budget.job() as reserve:
             try:
-                return make(image, reserve)
+                return make(image, DecodeJob(reserve, scratch))
             except DataError as error:  # only its text is kept: its frames hold the whole scan
                 return f"{image}: {error}"
 

@@ -220,6 +220,12 @@ def test_a_cts_padding_is_air(tmp_path, decode, value, declared):
     assert abs(decode(padded, "preprocess.raw=true") - decode(plain)).max() > 0.02
 
 
+def test_padding_at_the_value_of_air_leaves_tissue_alone(tmp_path):
+    head = np.where(ct_head()[0] == 24, np.int16(0), ct_head()[0])
+    scan = read(axial(tmp_path / "ct", head, range(24), **CT, PixelPaddingValue=0))
+    assert (scan.display, scan.notes) == (None, ())
+
+
 def test_padding_is_found_after_conversion_to_nifti(nifti, decode):
     (head, outside), affine = ct_head(), np.diag([6.0, 6, 6, 1])
     plain = decode(nifti((head - 1024).T, affine))

@@ -55,7 +55,7 @@ def test_real_heads_land_on_the_template_and_a_reversed_one_is_flagged(
     assert correlation(pixels.array[0, 0], template) > 0.7
     assert correlation(pixels.array[1, 0], template) > 0.7
     (note,) = pixels.notes
-    assert note.startswith("Poor registration") and note.endswith("upside-down.nii")
+    assert note.startswith("Poor registration") and note.endswith("/upside-down.nii.")
 
     monkeypatch.delattr(registration, "_align")  # another view must not register again
     settings = ["view=coronal", "image_size=96", "preprocess.field_of_view=192"]

@@ -14,13 +14,15 @@ from fedad.errors import DataError
 # A slice of these keeps its values, as it does in a volume: its window is one choice of many.
 _TOMOGRAPHY = ("CT", "MR", "PT", "NM")
 _TOMOGRAPHY_CLASSES = ("CT Image", "MR Image", "Positron", "PET Image", "Nuclear")
-# pydicom decodes these only with further packages. SimpleITK has its own decoders.
+# pydicom needs further packages for some or all of each. SimpleITK has its own decoders.
 _BY_SIMPLEITK = (
     uid.JPEGExtended12Bit,
     uid.JPEGLossless,
     uid.JPEGLosslessSV1,
     uid.JPEGLSLossless,
     uid.JPEGLSNearLossless,
+    uid.JPEG2000Lossless,
+    uid.JPEG2000,
 )
 _END_OF_IMAGE = b"\xff\xd9"
 
@@ -63,7 +65,8 @@ def to_image(
             shown = _through_curve(values, curve)
         except (ValueError, TypeError, AttributeError, IndexError):
             notes.append(remarks.BAD_CURVE)
-    if (padding := _padding(stored, header)) is not None:
+    padding = _padding(stored, header)
+    if padding is not None and not _is_background(values[padding], values.min(), header):
         shown = np.where(padding, np.nan, shown)
         notes.append(remarks.PADDING)
     return Scan(values, notes=tuple(notes), display=None if shown is values else shown[..., None])
@@ -112,6 +115,12 @@ def _padding(stored: np.ndarray, header: Dataset) -> np.ndarray | None:
     ends = np.array(limits).astype(stored.dtype)
     padding = (stored >= ends.min()) & (stored <= ends.max())
     return padding if padding.any() else None
+
+
+def _is_background(padding: np.ndarray, lowest: float, header: Dataset) -> bool:
+    """Whether the padding is black already, at the value of air in CT or in MR."""
+    is_black = header.PhotometricInterpretation == "MONOCHROME2" and padding.max() == lowest
+    return is_black and (lowest == 0 or -1024 <= lowest <= -1000)
 
 
 def _decompress_jpeg(header: Dataset, frames: int) -> np.ndarray | None:

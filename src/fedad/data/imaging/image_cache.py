@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
@@ -42,12 +42,18 @@ class ImageInfo(msgspec.Struct, frozen=True):
     notes: tuple[str, ...]
 
 
+class DecodeJob(NamedTuple):
+    """What a thread needs to decode one image."""
+
+    reserve: Callable[[int], None]  # waits for the memory to read so many values
+    scratch: Path  # a folder for files that are half written
+
+
 class ImageCache:
     """Two maps: from a file as it is now to its content, and from content and settings to pixels.
 
     So a file that was moved or touched is read again, but never converted or registered again.
-    `find_*` decode nothing, and return None where `make_*` is needed. `reserve` is told how many
-    values an image holds before they are read.
+    `find_*` decode nothing, and return None where `make_*` is needed.
     """
 
     def __init__(self, settings: ImageSettings) -> None:
@@ -70,28 +76,28 @@ class ImageCache:
         except (OSError, msgspec.DecodeError):
             return None
 
-    def make_content(self, image: Path, reserve: Callable[[int], None]) -> ImageInfo:
-        return self._read(image, reserve)[1]
+    def make_content(self, image: Path, job: DecodeJob) -> ImageInfo:
+        return self._read(image, job)[1]
 
     def find_pixels(self, image: Path) -> ImageInfo | None:
         content = self.find_content(image)
         return self._stored(content) if content else None
 
-    def make_pixels(self, image: Path, reserve: Callable[[int], None]) -> ImageInfo:
+    def make_pixels(self, image: Path, job: DecodeJob) -> ImageInfo:
         from fedad.data.imaging.convert import convert
 
-        scan, content = self._read(image, reserve)
+        scan, content = self._read(image, job)
         if stored := self._stored(content):
             return stored
-        row, notes = convert(scan, self._settings, self._registration(scan, content))
-        Record({"row": row}, notes).save(self._file(key := self._pixels_key(content)))
+        row, notes = convert(scan, self._settings, self._registration(scan, content, job))
+        Record({"row": row}, notes).save(self._file(key := self._pixels_key(content)), job.scratch)
         return ImageInfo(content.fingerprint, key, content.notes + notes)
 
     def load(self, pixels: ImageInfo) -> np.ndarray:
         """The row of `Pixels.array` behind a result of `find_pixels` or `make_pixels`."""
         return load_file(self._file(pixels.key))["row"]
 
-    def _registration(self, scan: "Scan", content: ImageInfo) -> Record | None:
+    def _registration(self, scan: "Scan", content: ImageInfo, job: DecodeJob) -> Record | None:
         """Kept apart from the pixels, because it is slow and serves every view and size."""
         if not self._settings.preprocess.register or scan.affine is None:
             return None
@@ -101,21 +107,21 @@ class ImageCache:
         if (notes := stored_notes(file)) is not None:
             return Record(load_file(file), notes)
         found = register(scan.channels[0], scan.affine)
-        found.save(file)
+        found.save(file, job.scratch)
         return found
 
-    def _read(self, image: Path, reserve: Callable[[int], None]) -> tuple["Scan", ImageInfo]:
+    def _read(self, image: Path, job: DecodeJob) -> tuple["Scan", ImageInfo]:
         from fedad.data.imaging.read import fingerprint, read
         from fedad.data.imaging.scan import ReadOptions, Scan
 
         index = self._index_file(image)
-        scan = read(image, ReadOptions(*self._reading, reserve=reserve))
+        scan = read(image, ReadOptions(*self._reading, reserve=job.reserve))
         stored = fingerprint(scan)
         geometry = scan.aspect if scan.affine is None else scan.affine.tolist()
         shown = [] if scan.display is None else [fingerprint(Scan(c)) for c in scan.channels]
         content = ImageInfo(stored, digest(stored, geometry, *shown), scan.notes)
         if index and index == self._index_file(image):  # it may have changed while it was read
-            with atomic(index) as scratch:
+            with atomic(index, job.scratch) as scratch:
                 scratch.write_bytes(msgspec.json.encode(content))
         return scan, content
 

@@ -15,7 +15,7 @@ from fedad.data.imaging.volumes import read_volume
 from fedad.errors import DataError
 
 _DEFAULTS = ReadOptions()
-_AIR_HU = (-1100, -900)
+_AIR_HU = (-1100, -900)  # in a CT, with its noise
 # Sound files that fedad does not read, by their first bytes.
 _OTHER_FORMATS = {
     b"NRRD": "an NRRD volume: save it as NIfTI",

@@ -16,9 +16,9 @@ class Record:
     arrays: dict[str, np.ndarray]
     notes: tuple[str, ...]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, scratch_folder: Path) -> None:
         arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
-        with atomic(path) as scratch:
+        with atomic(path, scratch_folder) as scratch:
             scratch.write_bytes(safetensors.numpy.save(arrays, {"notes": json.dumps(self.notes)}))
 
 
