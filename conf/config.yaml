@@ -11,6 +11,7 @@ defaults:
   - loss: null # the task's own
   - experiment: null
 
+task: classification # or regression, or survival
 view: axial
 image_size: 224
 oversample: true # repeat each client's rarer classes until all are equally common

@@ -3,11 +3,17 @@ root: null
 table: null
 columns:
   image: image
-  label: label
+  label: label # the class, the number or the event
   subject: subject
   site: site # read if there is such a column; null ignores it
-features: []
+  role: null # your own split: train, val or test
+  time: null # the follow-up, for task=survival
+features: [] # names, or patterns such as *_thickness
 categorical: [] # the features whose numbers are codes rather than amounts
 missing: [] # what else stands for a missing feature, besides an empty cell and NA
 classes: null # the labels to keep, in order; of two, the second is the positive class
+where: [] # the rows to keep, as in [view=AP|PA,age>=60]
+relabel: [] # labels to merge or rename, as in [0=normal,0.5|1=impaired]
+unlabelled: refuse # or drop
+many_classes: false # take a numeric label with many values for classes
 people: null

@@ -11,3 +11,4 @@ groups: # the label for each of ADNI's finer enrolment groups; null leaves it ou
   EMCI: MCI
   LMCI: MCI
   SMC: CN
+within_days: 365 # how far from a scan its diagnosis and values may lie; null for no limit

@@ -14,6 +14,7 @@ from fedad.config import Config
 from fedad.console import say
 from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
+from fedad.errors import ConfigError
 from fedad.models import model_io, weights
 from fedad.models.tensors import Tensors
 from fedad.objectives import AnyObjective
@@ -82,6 +83,8 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
 
 def check_model(config: Config) -> None:
     """Refuse a model or a method that cannot be built, before any data is read."""
+    if config.task != "classification":
+        raise ConfigError(f"task={config.task} cannot be trained yet; `fedad prepare` reads it.")
     Recipe.of(config)
     for name in config.backbone.networks:
         from fedad.models.trunks import check_name  # only here, as timm is slow to import

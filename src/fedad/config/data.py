@@ -1,9 +1,10 @@
 """Where the data is and how to read it."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import field
-from msgspec.structs import force_setattr
+from msgspec.structs import astuple, force_setattr
 
 from fedad.config.section import Count, Section
 
@@ -41,6 +42,11 @@ class Data(Section, frozen=True):
     classes: tuple[str | int | float | bool, ...] | None
     people: Count | None
 
+    where: tuple[str, ...] = ()
+    relabel: tuple[str, ...] = ()
+    unlabelled: Literal["refuse", "drop"] = "refuse"
+    many_classes: bool = True
+
     visits: Literal["all", "baseline"] | None = None
     description: str | None = None
     groups: Groups | None = None
@@ -63,3 +69,9 @@ class Data(Section, frozen=True):
     def class_names(self) -> tuple[str, ...]:
         """`classes` as text; empty when the data decides."""
         return tuple(map(str, self.classes or ()))
+
+    @property
+    def column_names(self) -> list[str]:
+        """Every column, or pattern of columns, that these settings name."""
+        filtered = (re.split("[<>=!]", condition)[0].strip() for condition in self.where)
+        return [*filter(None, astuple(self.columns)), *self.features, *filtered]

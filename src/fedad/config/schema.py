@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from fedad.config.backbone import STAGES, Backbone, Stage
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.config.preprocess import Preprocess
 from fedad.config.section import Count, NonNegative, Positive, Section, Share
 from fedad.errors import ConfigError
@@ -69,6 +69,7 @@ class Config(Section, frozen=True):
     output_dir: str
     cache_dir: str | None
 
+    task: Task = "classification"
     roles_from: str | None = None
     test_site: str | None = None
     folds: Annotated[int, Meta(ge=2, le=1000)] = 5

@@ -6,6 +6,9 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from datetime import date, datetime
+from functools import lru_cache
+
+import numpy as np
 
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "-", ".", "?"})
 
@@ -16,6 +19,7 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _TIME = re.compile(r"[ T]\d{1,2}:\d\d.*$")
 _WORDED_DATES = ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
 DAY_FIRST = ("%Y %m %d", "%d %m %Y", "%d %m %y", "%Y%m%d", *_WORDED_DATES)
@@ -52,10 +56,36 @@ def readings(text: str) -> dict[str, float]:
     return {mark: value for mark, value in values.items() if math.isfinite(value)}
 
 
-def decimal_marks(texts: Iterable[str]) -> set[str]:
+def decimal_marks(texts: Collection[str]) -> frozenset[str]:
     """The decimal marks that some of `texts` prove to be in use."""
-    fits = (readings(text) for text in set(texts) if "." in text or "," in text)
-    return {mark for marks in fits if len(marks) == 1 for mark in marks}
+
+    def proven(mark: str, other: str) -> bool:
+        candidates = (text for text in texts if mark in text or text.count(other) > 1)
+        return any(readings(text.strip()).keys() == {mark} for text in candidates)
+
+    return frozenset(mark for mark, other in (".,", ",.") if proven(mark, other))
+
+
+def as_text(value: object) -> str:
+    """A typed value as a cell. The number 1.344 gains a zero, so that it cannot be read as 1344."""
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    text = str(int(value) if value.is_integer() else value)
+    return f"{text}0" if _AMBIGUOUS.fullmatch(text) else text
+
+
+@lru_cache(maxsize=2**16)
+def value(text: str) -> str:
+    """A tidy cell, which is empty for every usual spelling of a missing value."""
+    text = tidy(text)
+    return "" if text.casefold() in MISSING else text
+
+
+def key(text: str) -> str:
+    """What two spellings of one value have in common: `AD` and `ad`, or `0,50` and `0.5`."""
+    return code(fold(text))
 
 
 def code(text: str) -> str:

@@ -145,7 +145,7 @@ class Loader:
     def load(self, config: Config) -> Dataset:
         backbone, settings = config.backbone, config.part(SplitSettings)
         inputs = (backbone.reads_table, bool(backbone.networks))
-        source = msgspec.json.encode((config.data, inputs, config.part(ImageSettings)))
+        source = msgspec.json.encode((config.data, config.task, inputs, config.part(ImageSettings)))
         if source not in self._samples:
             self._samples[source] = _decode(_read(config), config)
         if (source, settings) not in self._datasets:
@@ -187,7 +187,7 @@ def restore(config: Config, stored: pd.DataFrame) -> Dataset:
 
 
 def _read(config: Config) -> Manifest:
-    return sources.read(config.data, features=config.backbone.reads_table)
+    return sources.read(config.data, task=config.task, features=config.backbone.reads_table)
 
 
 def _decode(manifest: Manifest, config: Config) -> Samples:

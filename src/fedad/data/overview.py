@@ -7,9 +7,10 @@ import pandas as pd
 from fedad.data.dataset import Dataset
 from fedad.data.holdout import ROLES
 from fedad.data.manifest import Manifest
-from fedad.data.people import some
+from fedad.notes import some
 
 _SHOWN = 10  # of what is left out for one reason
+_FEATURES_SHOWN = 50
 
 
 def describe(dataset: Dataset) -> str:
@@ -17,8 +18,7 @@ def describe(dataset: Dataset) -> str:
     rows, classes = cohort.rows, manifest.classes
     head = f"{rows['subject'].nunique():,} people, {len(rows):,} scans"
     head += ", all synthetic" if manifest.synthetic else f", from {manifest.root}"
-    if len(classes) == 2:
-        head += f"\nThe positive class is {classes[1]}."
+    head += _target(manifest)
     groups = {"role": [(role, rows[rows["role"] == role]) for role in ROLES]}
     sites = dict(list(rows.groupby("site")))
     sites_are_clients = rows["site"].equals(rows["client"])
@@ -32,6 +32,19 @@ def describe(dataset: Dataset) -> str:
         lines += [[], [title], *(_counts(f"  {name}", own, classes) for name, own in members)]
     parts = [head, _align(lines), _features(manifest), _left_out(manifest), *dataset.remarks]
     return "\n\n".join(filter(None, parts))
+
+
+def _target(manifest: Manifest) -> str:
+    if manifest.task == "classification":
+        return (
+            f"\nThe positive class is {manifest.classes[1]}." if len(manifest.classes) == 2 else ""
+        )
+    is_time = manifest.task == "survival"
+    values = manifest.rows["time"] if is_time else pd.Series(manifest.targets)
+    return (
+        f"\nThe {'follow-up' if is_time else 'target'} runs from {values.min():g} to "
+        f"{values.max():g}, with a median of {values.median():g}."
+    )
 
 
 def _counts(name: str, rows: pd.DataFrame, classes: Sequence[str]) -> list[str]:
@@ -52,7 +65,8 @@ def _align(lines: Sequence[Sequence[str]]) -> str:
 
 def _features(manifest: Manifest) -> str:
     lines = [["feature", "missing", "values"]]
-    for name, column in manifest.features.items():
+    features = manifest.features
+    for name, column in features.iloc[:, :_FEATURES_SHOWN].items():
         known = column.dropna()
         if known.empty:
             values = "none"
@@ -61,6 +75,8 @@ def _features(manifest: Manifest) -> str:
         else:
             values = some(known)
         lines.append([f"  {name}", f"{len(column) - len(known):,}", values])
+    if (rest := features.shape[1] - _FEATURES_SHOWN) > 0:
+        lines.append([f"  and {rest:,} more"])
     return _align(lines) if len(lines) > 1 else ""
 
 

@@ -1,43 +1,81 @@
-"""The one reader of CSV, TSV and Excel files, as people save them."""
+"""A table of text cells, and its columns as names, numbers or dates."""
 
-import csv
-import io
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 import pandas as pd
-from python_calamine import CalamineError, CalamineWorkbook
 
-from fedad.data import cells
+from fedad.data import cells, table_files
 from fedad.errors import DataError
 
-WORKBOOKS = (".xls", ".xlsx", ".xlsm", ".ods")
-SUFFIXES = (".csv", ".tsv", *WORKBOOKS)
-MAX_BYTES = 200 * 2**20
-MAX_TITLE_ROWS = 50
-_SEPARATORS = ",;\t|"
+SUFFIXES = (".csv", ".tsv", *table_files.WORKBOOKS)
+
+_PLAIN = re.compile(r"[-+0-9.eE]*")
+_USUAL_GAPS = frozenset({"", "NA", "n/a", "N/A", "NaN", "nan"})
 
 Problem = tuple[int, str]  # the row in the user's file, and what is wrong with it
 
 
 @dataclass(frozen=True)
 class Table:
-    """Text cells. A column is a Series indexed by the row numbers that a spreadsheet shows."""
+    """Text cells. A column is a Series indexed by `rows`, the numbers that a spreadsheet shows.
+
+    `marks` are the decimal marks that the file proves to be in use. A table gathered from several
+    files has `origin`, which takes a column's name and a row and says where that cell came from.
+    """
 
     path: Path
     header: Sequence[str]
-    rows: dict[int, list[str]]
+    rows: Sequence[int]
+    columns: Sequence[Sequence[str]]
     separator: str | None = None
+    marks: frozenset[str] = frozenset()
+    origin: Callable[[str, int], str] | None = None
+
+    @classmethod
+    def gather(
+        cls,
+        path: Path,
+        count: int,
+        columns: Mapping[str, Sequence[str]],
+        sources: Collection["Table"] = (),
+        origin: Callable[[str, int], str] | None = None,
+    ) -> Self:
+        """A table with `count` rows, numbered from 0, whose cells were copied from `sources`."""
+        marks = frozenset(mark for table in sources for mark in table.marks)
+        separator = next((table.separator for table in sources), None)
+        return cls(path, [*columns], range(count), [*columns.values()], separator, marks, origin)
 
     def __contains__(self, name: str) -> bool:
         return column_key(name) in self._positions
 
     def __getitem__(self, name: str) -> pd.Series:
         return self._column(name, cells.tidy)
+
+    def take(self, rows: Collection[int]) -> Self:
+        """Only these rows."""
+        if len(rows) == len(self.rows):
+            return self
+        at = self._index.get_indexer(pd.Index(rows)).tolist()
+        return replace(self, rows=[*rows], columns=[[own[i] for i in at] for own in self.columns])
+
+    def raw(self, name: str) -> Sequence[str]:
+        """A column's cells, as they were written."""
+        self.require([name])
+        at = self._positions[column_key(name)]
+        at = [i for i in at if self.header[i] == name] or at
+        if at[1:] and len({tuple(map(cells.value, self.columns[i])) for i in at}) > 1:
+            raise DataError(f"{self.path} has {len(at)} different columns named '{name}'.")
+        return self.columns[at[0]]
+
+    def titles(self) -> list[str]:
+        """The names that belong to one column only."""
+        return [self.header[at[0]] for key, at in self._positions.items() if key and len(at) == 1]
 
     def paths(self, name: str) -> pd.Series:
         """A column of file names, whose inner spaces and accents must stay as they are."""
@@ -50,7 +88,9 @@ class Table:
 
     def require(self, names: Iterable[str], *advice: str) -> None:
         if absent := [name for name in dict.fromkeys(names) if name not in self]:
-            problems = [f"'{name}'.{cells.suggestion(name, self.header)}" for name in absent]
+            # Age is spelled much like image, and is never what was meant.
+            known = [t for t in self.header if "image" not in absent or cells.fold(t) != "age"]
+            problems = [f"'{name}'.{cells.suggestion(name, known)}" for name in absent]
             titles = ", ".join(title[:40] for title in self.header[:60] if title)
             raise DataError.listing(
                 f"{self.path} has no column named",
@@ -59,13 +99,23 @@ class Table:
 
     def values(self, name: str, missing: Collection[object] = ()) -> pd.Series:
         """A column, with every spelling of a missing value made empty."""
-        blank = cells.MISSING | {cells.fold(cells.code(str(value))) for value in missing}
+        codes = {cells.key(str(code)) for code in missing}
+        return self._column(
+            name, lambda text: "" if codes and cells.key(text) in codes else cells.value(text)
+        )
 
-        def clean(text: str) -> str:
-            text = cells.tidy(text)
-            return "" if cells.code(text).casefold() in blank else text
-
-        return self._column(name, cache(clean))
+    def plain_numbers(self, name: str, missing: Collection[object] = ()) -> np.ndarray | None:
+        """A shortcut for `numbers(values(...))`; None unless every cell is like `-1.5` or empty."""
+        texts = self.raw(name)
+        if "," in self.marks or not _PLAIN.fullmatch("".join(set(texts) - _USUAL_GAPS)):
+            return None
+        try:
+            numbers = np.array([np.nan if text in _USUAL_GAPS else float(text) for text in texts])
+        except ValueError:
+            return None
+        codes = [code for text in missing for code in cells.readings(str(text)).values()]
+        numbers[np.isin(numbers, codes)] = np.nan
+        return None if np.isinf(numbers).any() else numbers
 
     def numbers(self, column: pd.Series) -> tuple[pd.Series, list[Problem]]:
         """The floats in a column from `values`, and the cells that hold something else."""
@@ -85,7 +135,7 @@ class Table:
                 else:
                     wrong[text] = f"which may be {min(fits.values()):g} or {max(fits.values()):g}"
                     wrong[text] += ": save numbers without a thousands separator"
-        return column.map(numbers).astype(float), _problems(column, wrong)
+        return column.map(numbers).astype(float), self._problems(column, wrong)
 
     def dates(self, column: pd.Series) -> tuple[pd.Series, list[Problem]]:
         """The dates in a column from `values`. Its own cells must show if the day comes first."""
@@ -105,7 +155,7 @@ class Table:
             else:
                 fault = "has day and month in an unknown order" if fits else "is not a date"
                 wrong[text] = f"which {fault}: write it as YYYY-MM-DD"
-        return pd.to_datetime(column.map(dates)), _problems(column, wrong)
+        return pd.to_datetime(column.map(dates)), self._problems(column, wrong)
 
     def refuse(self, problems: Iterable[Problem]) -> None:
         """Raise one error for all `problems`, if there are any."""
@@ -113,13 +163,13 @@ class Table:
             raise DataError.listing(f"{self.path} cannot be used", lines)
 
     def _column(self, name: str, clean: Callable[[str], str]) -> pd.Series:
-        self.require([name])
-        at = self._positions[column_key(name)]
-        at = [i for i in at if self.header[i] == name] or at
-        found = {tuple(clean(row[i]) for row in self.rows.values()) for i in at}
-        if len(found) > 1:
-            raise DataError(f"{self.path} has {len(at)} different columns named '{name}'.")
-        return pd.Series(found.pop(), index=list(self.rows), dtype=str, name=name)
+        texts = self.raw(name)
+        cleaned = {text: clean(text) for text in set(texts)}
+        return pd.Series([cleaned[text] for text in texts], self._index, dtype=str, name=name)
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.rows)
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
@@ -130,23 +180,24 @@ class Table:
 
     def _decimal_mark(self, column: pd.Series) -> str | None:
         """How to read cells such as `1,234` and `1.234`; None when nothing tells."""
-        has_commas = any("," in text for text in column)
-        if self.separator in (",", None) and not has_commas:
-            return "."
-        marks = cells.decimal_marks(column) or self._decimal_marks
-        if marks == {","} and self.separator is None:
-            return None  # a workbook's true numbers come with points, whatever its text cells use
-        if marks:
-            return next(iter(marks)) if len(marks) == 1 else None
-        if not has_commas:
-            return "."
-        return "," if self.separator == ";" else None
+        texts = set(column)
+        marks = (cells.decimal_marks(texts) & self.marks) or self.marks
+        if len(marks) == 1:
+            return next(iter(marks))
+        if not any("," in text for text in texts):
+            return "." if not marks or self.separator == "," else None
+        return "," if not marks and self.separator == ";" else None
 
-    @cached_property
-    def _decimal_marks(self) -> set[str]:
-        return cells.decimal_marks(cell.strip() for row in self.rows.values() for cell in row)
+    def _problems(self, column: pd.Series, wrong: Mapping[str, str]) -> list[Problem]:
+        problems = []
+        for row, text in column[column.isin(list(wrong))].items():
+            origin = self.origin(str(column.name), row) if self.origin else ""
+            problem = f"{column.name} is '{text}', {wrong[text]}"
+            problems.append((row, f"in {origin}, {problem}" if origin else problem))
+        return problems
 
 
+@lru_cache(maxsize=2**16)
 def column_key(name: str) -> str:
     """What stays of a column's name when its case and the marks between its words are ignored."""
     return re.sub(r"[\s_.-]", "", cells.fold(name))
@@ -158,90 +209,21 @@ def read_table(path: Path, expected: Collection[str]) -> Table:
     Those names settle the separator, the sheet and where the header is, so nothing is guessed.
     """
     keys = set(map(column_key, expected))
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB for a table.")
-        is_workbook = path.suffix.lower() in WORKBOOKS
-        separator, grid = (None, _sheet(path, keys)) if is_workbook else _text(path, keys)
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except CalamineError as error:
-        raise DataError(f"{path} is not a readable workbook: {error}.") from None
-
-    top = _header(grid, keys)[-1]
-    header = [cells.tidy(title) for title in grid[top]] if grid else []
-    width = len(header)
+    grid = table_files.read(path, lambda row: len(keys & set(map(column_key, row))))
+    titles = grid.rows[grid.header] if grid.rows else []
+    width = len(titles)
     rows = {
         number: row + [""] * (width - len(row))
-        for number, row in enumerate(grid[top + 1 :], start=top + 2)
-        if "".join(row).strip() and row != grid[top]  # joined files repeat their header
+        for number, row in enumerate(grid.rows[grid.header + 1 :], start=grid.header + 2)
+        if "".join(row).strip() and row != titles  # joined files repeat their header
     }
     if not rows:
         raise DataError(f"{path} has no rows below a header.")
-    table = Table(path, header, rows, separator)
+    header, columns = list(map(cells.tidy, titles)), list(zip(*rows.values(), strict=False))
+    table = Table(path, header, list(rows), columns[:width], grid.separator, grid.marks)
     table.refuse(
-        (number, f"has more cells than the header's {width}; is a '{separator}' not quoted?")
+        (number, f"has more cells than the header's {width}; is a '{grid.separator}' not quoted?")
         for number, row in rows.items()
         if "".join(row[width:]).strip()
     )
     return table
-
-
-def _header(grid: Iterable[list[str]], keys: set[str]) -> tuple[int, int, int]:
-    """The likeliest header: how many of `keys` it has, how many titles, and its position."""
-    scores = [
-        (len(keys & set(map(column_key, row))), sum(bool(cell.strip()) for cell in row), position)
-        for position, row in enumerate(islice(grid, MAX_TITLE_ROWS + 1))
-    ]
-    return max(scores, key=lambda score: score[:2], default=(0, 0, 0))
-
-
-def _text(path: Path, keys: set[str]) -> tuple[str, list[list[str]]]:
-    text = path.read_text(encoding="utf-8-sig")
-    top = [line[:100_000] for line in islice(io.StringIO(text), MAX_TITLE_ROWS + 1)]
-
-    def fit(separator: str) -> tuple[int, int]:
-        rows = (
-            next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top
-        )
-        return _header(rows, keys)[:2]
-
-    separator = max(_SEPARATORS, key=fit)
-    # Strict, or a quote that is never closed would swallow the rows after it. A space after a
-    # closing quote is harmless, though.
-    text = re.sub(rf'("[^"]*")(?: +(?=[{separator}\n]|\Z))?', r"\1", text)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    grid: list[list[str]] = []
-    try:
-        grid.extend(reader)
-    except csv.Error as error:
-        raise DataError(f"{path}, row {len(grid) + 1}: check its quotes ({error}).") from None
-    return separator, grid
-
-
-def _sheet(path: Path, keys: set[str]) -> list[list[str]]:
-    with CalamineWorkbook.from_path(path) as book:
-        grids = {name: _grid(book, name) for name in book.sheet_names}
-    fits = {name: _header(grid, keys)[0] for name, grid in grids.items()}
-    best = [name for name in grids if fits[name] == max(fits.values())]
-    if len(best) > 1 and fits[best[0]]:
-        raise DataError(f"{path} has such a table on several sheets ({', '.join(best)}): keep one.")
-    return grids[best[0]]
-
-
-def _grid(book: CalamineWorkbook, name: str) -> list[list[str]]:
-    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
-    return [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-
-
-def _as_text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _problems(column: pd.Series, wrong: dict[str, str]) -> list[Problem]:
-    return [
-        (row, f"{column.name} is '{text}', {wrong[text]}")
-        for row, text in column[column.isin(list(wrong))].items()
-    ]

@@ -41,12 +41,12 @@ def defaults():
 
 @pytest.fixture
 def read(tmp_path, defaults):
-    def read(name, *, with_features=True, partial=False, **settings):
+    def read(name, *, with_features=True, partial=False, task="classification", **settings):
         data = defaults(name)
         for key in ("columns", "groups"):
             if key in settings:
                 settings[key] = replace(getattr(data, key), **settings[key])
         data = replace(data, **{"root": str(tmp_path), **settings})
-        return sources.read(data, features=with_features, partial=partial)
+        return sources.read(data, task=task, features=with_features, partial=partial)
 
     return read

@@ -13,7 +13,8 @@ class Download:
 
     def scan(self, subject, day, group="", description="MPRAGE", dicom=False, **cells):
         number = 100 + len(self.rows)
-        folder = f"ADNI/{subject}/{description.replace('; ', '__')}/{day}_10_00_00.0"
+        time = cells.pop("time", "10_00_00")
+        folder = f"ADNI/{subject}/{description.replace('; ', '__')}/{day}_{time}.0"
         if dicom:
             image = f"{folder}/I{number}"
             self.write(f"{image}/1.dcm")
@@ -224,3 +225,174 @@ def test_a_renamed_clinical_table_is_explained(adni, read, write):
     assert "name must hold one of ADNIMERGE" in read("adni", with_features=False).notes[0]
     with pytest.raises(DataError, match="name must hold one of ADNIMERGE"):
         read("adni", table=str(table))
+
+
+def kept_of_c(read, **settings):
+    manifest = read("adni", with_features=False, **settings)
+    return manifest.rows["image"][manifest.rows["subject"] == C].tolist()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("Accelerated Sagittal MPRAGE", "Sagittal 3D FLAIR_MPR_Tra"),
+        ("Accelerated Sagittal MPRAGE REPEAT", "AAHead_Scout_MPR_sag"),
+        ("Sag IR-SPGR", "Sagittal 3D T2 SPACE_MPR_Cor"),
+        ("MP-RAGE REPEAT", "MPR_Cor"),
+        ("MP-RAGE", "Axial T1 FLAIR"),
+        ("MPRAGE", "T1 post GAD"),
+        ("MPRAGE", "MPRAGE_MPR_Tra"),
+        ("Accelerated Sagittal MPRAGE", "Accelerated Sagittal MPRAGE_ND"),
+        ("MPRAGE", "MPRAGE ND"),
+    ],
+)
+def test_the_t1_is_kept_whichever_came_first(adni, read, right, wrong):
+    adni.scan(C, "2019-03-20", "AD", wrong, time="09_00_00")
+    image = adni.scan(C, "2019-03-20", "AD", right)
+    adni.scan(C, "2019-03-20", "AD", wrong, time="11_00_00")
+    assert kept_of_c(read) == [image]
+
+
+def test_the_first_acquisition_is_kept_and_counted(adni, read):
+    adni.scan(C, "2019-03-20", "AD", "MPRAGE", time="10_10_00")
+    first = adni.scan(C, "2019-03-20", "AD", "MPRAGE SENSE2")
+    adni.scan(C, "2019-03-20", "AD", "MPRAGE GRAPPA2", time="10_20_00")
+    adni.scan(C, "2020-03-20", "AD", "MPRAGE GRAPPA2")
+    unaccelerated = adni.scan(C, "2020-03-20", "AD", "MPRAGE")
+    assert kept_of_c(read) == [first, unaccelerated]
+    assert read("adni", with_features=False).notes[0].endswith("MPRAGE (3), MPRAGE SENSE2 (1).")
+
+
+def test_another_sequence_can_be_asked_for(adni, read):
+    flair = adni.scan(C, "2019-03-20", "AD", "Axial FLAIR")
+    assert kept_of_c(read, description="flair", partial=True) == [flair]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "is_ad"),
+    [
+        ("DIAGNOSIS,DXDDUE", "3,1", True),
+        ("DIAGNOSIS,DXDDUE", "3,2", False),
+        ("DXCHANGE,DXDDUE", "5,2.0", False),
+        ("DXCURREN,DXOTHDEM", "3,-4", True),
+        ("DXCURREN,DXOTHDEM", "3,1", False),
+    ],
+)
+def test_dementia_of_another_cause_is_not_ad(adni, read, write, columns, cells, is_ad):
+    image = adni.scan(C, "2019-03-20", "AD")
+    write("DXSUM.csv", f"PTID,EXAMDATE,{columns}\n{C},2019-03-01,{cells}\n")
+    write("ADNIMERGE.csv", f"PTID,EXAMDATE,DX\n{C},2019-03-20,Dementia\n")
+    manifest = read("adni", with_features=False)
+    assert labels(manifest) == (["MCI", "CN", "AD"] if is_ad else ["MCI", "CN"])
+    assert is_ad or "dementia of another cause" in dict(manifest.left_out)[image]
+
+
+@pytest.mark.parametrize(
+    ("visit", "merge", "entered", "label"),
+    [
+        ("", "", "2019-03-21", "AD"),
+        ("y1", "", "", "AD"),
+        ("", "y1,2019-03-19", "", "AD"),
+        ("", "y1,2012-03-19", "2019-03-21", "AD"),
+        ("", "", "", "MCI"),
+    ],
+)
+def test_an_undated_diagnosis_is_matched_or_counted(
+    adni, read, write, visit, merge, entered, label
+):
+    adni.scan(C, "2019-03-20", "MCI", visit=visit)
+    header = "PTID,VISCODE,EXAMDATE,DIAGNOSIS,USERDATE"
+    write("DXSUM.csv", f"{header}\n{C},bl,2018-04-01,2,\n{C},y1,,3,{entered}\n")
+    if merge:
+        write("ADNIMERGE.csv", f"PTID,VISCODE,EXAMDATE,DX\n{C},{merge},\n")
+    manifest = read("adni", with_features=False)
+    assert labels(manifest)[-1] == label
+    lost = [note.public for note in manifest.notes if note.important]
+    assert lost == ([] if label == "AD" else ["Diagnoses without any date, not used: 1."])
+
+
+@pytest.mark.parametrize(("after", "is_kept"), [("", False), ("3", False), ("2", True)])
+def test_a_distant_diagnosis_needs_a_later_one_that_agrees(adni, read, write, after, is_kept):
+    image = adni.scan(C, "2019-03-20", "MCI")
+    write("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS\n{C},2012-02-15,2\n{C},2023-01-01,{after}\n")
+    assert kept_of_c(read) == ([image] if is_kept else [])
+    assert kept_of_c(read, within_days=None) == [image]
+
+
+def test_a_feature_is_the_nearest_value_in_time(adni, read, write):
+    write(
+        "ADNIMERGE.csv",
+        f"""PTID,EXAMDATE,DX,MMSE,ABETA,PTEDUCAT
+{A},2009-10-02,MCI,27,,
+{A},2010-01-05,,,>1700,
+{A},2010-07-05,MCI,22,,
+{B},2006-02-01,CN,30,,12
+{B},2010-02-01,CN,-1,900,
+""",
+    )
+    manifest = read("adni", features=("MMSE", "ABETA", "PTEDUCAT"))
+    assert manifest.features.astype(object).fillna("?").to_numpy().tolist() == [
+        [27, 1700, "?"],
+        ["?", 900, 12],
+    ]
+    assert "ABETA that are read as their limit (>1700): 1." in manifest.notes[-1]
+    assert list(manifest.covariates) == ["age", "sex", "MMSE", "ABETA", "PTEDUCAT"]
+
+
+@pytest.mark.parametrize("name", ["RMT_APOERES.csv", "All_RMT_PTDEMOG_2030.csv", "DXSUM_web.csv"])
+def test_the_remote_cohorts_tables_are_ignored(adni, read, write, name):
+    write("APOERES.csv", f"PTID,GENOTYPE\n{A},3/4\n{B},4/4\n")
+    write(name, "PHASE,ADNIOnlineID,GENOTYPE\nADNI4,x1,3/3\n")
+    assert read("adni").features["apoe4"].tolist() == [1, 2]
+
+
+def test_a_split_added_to_the_collection_table_is_followed(adni, read, write):
+    rows = [[*row, role] for row, role in zip(adni.rows, ["Test", "Train"], strict=True)]
+    write("my_collection_1_01_2030.csv", [[*HEADER.split(","), "split"], *rows])
+    manifest = read("adni", with_features=False, columns={"role": "split"})
+    assert manifest.rows["role"].tolist() == ["test", "train"]
+
+
+@pytest.fixture
+def followed(adni, write):
+    """A converts, C does not, and B has no MCI. A's second scan shows dementia already."""
+    adni.scan(A, "2012-01-05", "MCI")
+    adni.scan(C, "2010-01-05", "MCI")
+    write(
+        "ADNIMERGE.csv",
+        f"""PTID,EXAMDATE,DX,MMSE
+{A},2009-07-05,MCI,28
+{A},2010-01-06,MCI,20
+{A},2011-07-06,Dementia,18
+{A},2012-01-05,Dementia,15
+{B},2010-02-01,CN,30
+{B},2012-02-01,Dementia,20
+{C},2010-01-20,MCI,26
+{C},2013-01-05,CN,29
+{C},2014-01-05,,29
+""",
+    )
+
+
+def test_survival_uses_only_what_was_known_at_the_scan(followed, read):
+    manifest = read("adni", task="survival", features=("MMSE",))
+    assert manifest.rows["subject"].tolist() == [A, C]
+    assert manifest.targets.round(2).tolist() == [[1.5, 1], [3, 0]]
+    assert manifest.features["MMSE"].fillna(-1).tolist() == [28, -1]
+    assert manifest.left_out_by_kind().keys() == {"not MCI at the scan"}
+
+
+def test_dementia_of_another_cause_is_censored(followed, read, write):
+    write("DXSUM.csv", f"PTID,EXAMDATE,DIAGNOSIS,DXDDUE\n{C},2012-01-05,3,2\n")
+    assert read("adni", task="survival").targets.round(2).tolist() == [[1.5, 1], [2, 0]]
+
+
+def test_a_score_or_the_age_can_be_the_target(followed, read):
+    scores = read("adni", task="regression", columns={"label": "mmse"})
+    assert scores.targets.tolist() == [20, 15, 30, 26]
+    assert scores.covariates["diagnosis"].tolist() == ["MCI", "AD", "CN", "MCI"]
+    ages = read("adni", task="regression", columns={"label": "age"}, where=("diagnosis!=AD",))
+    assert ages.targets.tolist() == [70, 81, 70]
+    assert list(ages.features) == ["sex", "apoe4"]
+    with pytest.raises(DataError, match=r"data\.columns\.label=NAME"):
+        read("adni", task="regression")

@@ -57,7 +57,7 @@ def test_a_session_has_its_own_diagnosis_or_the_nearest(clinica, read):
     assert manifest.rows["label"].tolist() == ["MCI", "AD", "AD", "CN"]
     assert manifest.rows["site"].tolist() == ["11", "11", "11", "22"]
     assert manifest.features["age"].tolist() == [70.1, 72.1, 73, 81]
-    assert manifest.notes[0].endswith("nearest session: sub-A_ses-M036_T1w.nii.gz")
+    assert manifest.notes[0].endswith("nearest session: sub-A_ses-M036_T1w.nii.gz.")
     first = read("bids", visits="baseline", groups={"LMCI": "LMCI"})
     assert first.rows["label"].tolist() == ["LMCI", "CN"]
 
@@ -107,3 +107,85 @@ def test_the_baseline_is_the_first_session(write, read, sessions):
     images = [t1(write, subject, session) for subject in "12" for session in sessions]
     manifest = read("bids", with_features=False, visits="baseline")
     assert manifest.rows["image"].tolist() == images[::2]
+
+
+@pytest.fixture
+def two(write):
+    write("participants.tsv", "participant_id\tgroup\tage\nsub-1\tCN\t70\nsub-2\tAD\t80\n")
+
+
+@pytest.mark.parametrize(
+    ("sessions", "table"),
+    [
+        (("6mo", "1yr"), None),
+        (("bl", "2wk", "m03", "year1"), None),
+        (("20191231", "20200101"), None),
+        (("2", "1"), "sessions"),
+        (("post", "pre"), "sessions"),
+        (("b", "a"), "scans"),
+    ],
+)
+def test_sessions_are_ordered_by_time(two, write, read, sessions, table):
+    images = [t1(write, subject, session) for subject in "12" for session in sessions]
+    times = [(name, f"2020-07-01T{9 + hour:02}:00:00") for hour, name in enumerate(sessions)]
+    for subject in ("sub-1", "sub-2"):
+        if table == "sessions":
+            write(f"{subject}/{subject}_sessions.tsv", [["session_id", "acq_time"], *times[::-1]])
+        for name, time in times if table == "scans" else ():
+            rows = [["filename", "acq_time"], ["anat/x", time]]
+            write(f"{subject}/ses-{name}/{subject}_ses-{name}_scans.tsv", rows)
+    assert read("bids", with_features=False).rows["image"].tolist() == images
+    first = read("bids", with_features=False, visits="baseline")
+    assert first.rows["image"].tolist() == images[:: len(sessions)]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"),
+    [
+        ("_ce-gad", "contrast-enhanced"),
+        ("_acq-gad", "contrast-enhanced"),
+        ("_chunk-1", "only a chunk of a scan"),
+        ("_part-real", "not a magnitude image"),
+    ],
+)
+def test_only_a_whole_scan_without_contrast_is_used(two, write, read, wrong, reason):
+    images = [t1(write, subject, "1", "_acq-mprage_run-2") for subject in "12"]
+    unused = [t1(write, "1", "1", wrong), t1(write, "1", "2", wrong)]
+    manifest = read("bids", with_features=False)
+    assert manifest.rows["image"].tolist() == images
+    assert dict(manifest.left_out) == dict.fromkeys(unused, reason)
+
+
+def test_a_study_of_contrast_scans_is_read(two, write, read):
+    images = [t1(write, subject, entities="_ce-gad") for subject in "12"]
+    assert read("bids", with_features=False).rows["image"].tolist() == images
+
+
+def test_a_distant_session_gives_no_label(clinica, read, write):
+    image = t1(write, "A", "M096")
+    assert "the nearest is 2192 days away" in dict(read("bids").left_out)[image]
+
+
+def test_survival_and_scores_come_from_the_sessions(two, write, read):
+    header = "session_id\tacq_time\tdiagnosis\tmmse\n"
+    write(
+        "sub-1/sub-1_sessions.tsv",
+        f"{header}a\t2010-01-01\tMCI\tn/a\nb\t2010-07-02\tMCI\t25\nc\t2012-01-01\tAD\t19\n",
+    )
+    write("sub-2/sub-2_sessions.tsv", f"{header}a\t2010-01-01\tMCI\t28\nb\t2013-01-01\tMCI\t27\n")
+    for subject, session in ["1a", "1b", "1c", "2a", "2b"]:
+        t1(write, subject, session)
+    manifest = read("bids", task="survival", features=("mmse", "age"))
+    assert manifest.targets.round(2).tolist() == [[2, 1], [1.5, 1], [3, 0]]
+    assert manifest.features.fillna(-1).to_numpy().tolist() == [[-1, 70], [25, 70.5], [28, 80]]
+    assert manifest.left_out_by_kind().keys() == {
+        "not MCI at the scan",
+        "no diagnosis after the scan",
+    }
+
+    def targets(label):
+        settings = {"task": "regression", "columns": {"label": label}, "with_features": False}
+        return read("bids", **settings).targets.tolist()
+
+    assert targets("mmse") == [25, 25, 19, 28, 27]
+    assert targets("age") == [70, 70.5, 72, 80, 83]

@@ -90,3 +90,18 @@ def test_what_fedad_wrote_is_no_class(write, read):
         write(name)
     manifest = read("folder", one_file_per_person=True)
     assert (manifest.classes, manifest.left_out) == (("CN", "AD"), ())
+
+
+def test_a_ready_made_split_is_followed_on_request(write, read):
+    for name in ["Test Set/AD/sub-1.png", "training/CN/sub-2.png", "valid/CN/sub-3.png"]:
+        write(name)
+    manifest = read("folder", columns={"role": "split"})
+    assert manifest.rows["role"].tolist() == ["test", "train", "val"]
+    assert manifest.notes == ()
+
+
+def test_a_tree_past_the_limit_is_refused(write, read):
+    write("CN/sub-1.png")
+    write("AD/" + "d/" * 101 + "sub-2.png")
+    with pytest.raises(DataError, match="AD has folders more than 100 deep"):
+        read("folder")

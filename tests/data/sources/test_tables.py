@@ -6,7 +6,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from fedad.data import tables
+from fedad.data import table_files
 from fedad.data.feature_columns import read_features
 from fedad.data.tables import read_table
 from fedad.errors import DataError
@@ -137,7 +137,7 @@ def test_a_broken_table_is_refused_with_the_cause(tmp_path, name, content, messa
 
 
 def test_an_oversized_table_is_refused_unread(write, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    monkeypatch.setattr(table_files, "MAX_BYTES", 10)
     with pytest.raises(DataError, match="larger than the limit"):
         read_table(write("t.csv", CLEAN), ["subject"])
 
@@ -159,3 +159,78 @@ def test_a_trained_models_types_are_not_inferred_again(write):
     assert read_features(table, ["age"], infer=False)[1] == [
         (2, "age is 'old', which is not a number")
     ]
+
+
+def remarks(write, texts, first=False):
+    header = "subject,remark,label,age" if first else "subject,label,age,remark"
+    cells = [(f"Q{i}", ("CN", "AD")[i % 2], str(60 + i % 17), texts.get(i, "")) for i in range(20)]
+    lines = [",".join((a, d, b, c) if first else (a, b, c, d)) for a, b, c, d in cells]
+    return read_table(write("t.csv", "\n".join([header, *lines])), ["subject", "label"])
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(("opens", "closes"), [(5, 15), (5, 6), (0, 19)])
+def test_stray_quotes_never_swallow_rows(write, opens, closes, first):
+    with pytest.raises(DataError, match=f"row {opens + 2} opens a quote that row {closes + 2} clo"):
+        remarks(write, {opens: '"5 inch', closes: 'scar 3"'}, first)
+
+
+def test_both_rows_are_named_when_the_quotes_are_not_valid_csv(write):
+    with pytest.raises(DataError, match="row 7: check its quotes, and those of row 17"):
+        remarks(write, {5: '"5 inch', 15: 'a 3" scar'})
+
+
+def test_stray_quotes_never_join_cells(write):
+    with pytest.raises(DataError, match="row 3 has quotes that join several cells"):
+        read_table(write("t.csv", 'a,b,c,d\n1,x,2,y\n2,"5 inch,3,scar 3"\n'), ["a"])
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_remark_may_have_several_lines(write, first):
+    text = "fell, twice\nsaw GP, nurse, physio, OT\n\nwell"
+    table = remarks(write, {3: f'"{text}"', 8: 'scar 3"'}, first)
+    assert len(table.rows) == 20
+    assert table.raw("remark")[3] == text
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([["71,5", "1.344"], ["72,5", "1.345"]], [1344, 1345]),
+        ([["71,5", 1.344], ["72,5", "1.345"], [70.5, 0.25]], [1.344, 1345, 0.25]),
+        ([["71.5", "1,344"], [72, 1500]], [1344, 1500]),
+        ([[71.5, "1.344"]], [1.344]),
+    ],
+)
+def test_a_workbooks_text_cells_follow_its_other_text_cells(tmp_path, rows, expected):
+    book = openpyxl.Workbook()
+    for row in [["age", "volume"], *rows]:
+        book.active.append(row)
+    book.save(path := tmp_path / "t.xlsx")
+    features, problems = read_features(read_table(path, ["volume"]), ["volume"])
+    assert (features["volume"].tolist(), problems) == (expected, [])
+
+
+def test_decimal_commas_count_in_a_comma_separated_file_too(write):
+    table = read_table(write("t.csv", 'age,volume\n"71,5",1.344\n'), ["volume"])
+    assert read_features(table, ["volume"])[0]["volume"].tolist() == [1344]
+
+
+def test_the_shortcut_for_plain_numbers_changes_no_value(write):
+    rng = np.random.default_rng(0)
+    pieces = ["", "NA", "-4", "-4.0", "1.344", "0.5", "+2", "1e3", "1e999", ".", "-", "1-2", "7."]
+    for _ in range(100):
+        rows = [["id", "x"], *enumerate(rng.choice(pieces, 3))]
+        table = read_table(write("t.csv", rows), ["x"])
+        numbers, problems = table.numbers(table.values("x", [-4]))
+        if (plain := table.plain_numbers("x", [-4])) is not None:
+            assert not problems
+            np.testing.assert_array_equal(plain, numbers)
+
+
+def test_a_value_beyond_an_assays_range_is_its_limit(write):
+    table, notes = read_table(write("t.csv", "crp,band\n<0.5,<65\n3,>65\n> 90,<65\n"), ["crp"]), []
+    features, problems = read_features(table, ["crp", "band"], notes=notes)
+    assert (features["crp"].tolist(), problems) == ([0.5, 3, 90], [])
+    assert features["band"].tolist() == ["<65", ">65", "<65"]
+    assert notes == ["Values of crp that are read as their limit (<0.5, > 90): 2."]

@@ -11,46 +11,64 @@ import numpy as np
 import pandas as pd
 
 from fedad.config import identity
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.config.preprocess import ImageSettings
 from fedad.console import progress
+from fedad.data import sources
 from fedad.data.cache import cached_rows
 from fedad.data.demo import subjects
-from fedad.data.manifest import COLUMNS, Manifest
+from fedad.data.feature_columns import matches
+from fedad.data.manifest import COLUMNS, EVENTS, Manifest
 from fedad.data.pixels import Pixels, row_shape
+from fedad.data.sources.listing import Listing
+from fedad.data.tables import Table
 from fedad.errors import ConfigError
 from fedad.seeds import digest
 
 if TYPE_CHECKING:
     from nibabel import Nifti1Image
 
+BARRED = {"diagnosis": "the label", "mmse": "a score that follows from the diagnosis"}
 MAX_PEOPLE = 50_000
 _FEATURES = ("age", "sex", "apoe4")
 _VERSION = 2  # raise it with any change to the people or their pictures: caches and runs key on it
 
 
-def manifest(data: Data) -> Manifest:
-    """The first `data.people` people, less those whose label is not in `data.classes`."""
+def manifest(data: Data, task: Task = "classification") -> Manifest:
+    """The first `data.people` people, less those whom the settings leave out."""
+    return sources.read(data, task=task)
+
+
+def read(data: Data, task: Task) -> Listing:
+    """The targets are the diagnosis, an MMSE score, and the years from MCI to dementia."""
     _refuse_files(data)
     if data.people is None or data.people > MAX_PEOPLE:
         raise ConfigError(f"data.people must be a number of people, up to {MAX_PEOPLE:,}")
-    classes = _classes(data)
+    _check_names(data)
     people = map(subjects.subject, range(1, data.people + 1))
-    everything = [subjects.Scan(one, visit + 1) for one in people for visit in range(one.visits)]
-    scans = [scan for scan in everything if scan.subject.label in classes]
-    rows = [(scan.name, scan.subject.name, scan.subject.site, scan.subject.label) for scan in scans]
-    return Manifest(
-        rows=pd.DataFrame(rows, columns=list(COLUMNS)),
-        features=_features(scans, data),
-        classes=classes,
-        root=Path(),
-        synthetic=True,
-        left_out=tuple(
-            (scan.name, f"the label '{scan.subject.label}' is not in data.classes")
-            for scan in everything
-            if scan.subject.label not in classes
-        ),
+    scans = [subjects.Scan(one, visit + 1) for one in people for visit in range(one.visits)]
+    rows = pd.DataFrame(
+        [(scan.name, scan.subject.name, scan.subject.site, scan.subject.label) for scan in scans],
+        columns=list(COLUMNS),
     )
+    columns = {
+        "age": [str(scan.age) for scan in scans],
+        "sex": [scan.subject.sex for scan in scans],
+        "apoe4": [str(scan.subject.apoe4) for scan in scans],
+        "diagnosis": rows["label"].tolist(),
+        "mmse": [str(scan.mmse) for scan in scans],
+    }
+    table = Table.gather(Path("data=demo"), len(scans), columns)
+    listing = Listing(Path(), rows, table, synthetic=True)
+    if task == "regression":
+        name = "mmse" if data.columns.label == "label" else data.columns.label
+        rows["label"] = listing.column(name, "data.columns.label")
+    elif task == "survival":
+        rows["label"] = [EVENTS[scan.subject.converts] for scan in scans]
+        rows["time"] = [f"{scan.follow_up:.2f}" for scan in scans]
+        others = table["diagnosis"][table["diagnosis"] != "MCI"]
+        listing.leave_out("not MCI at the scan: " + others)
+    return listing
 
 
 def fingerprints(manifest: Manifest) -> tuple[str, ...]:
@@ -84,29 +102,16 @@ def volume(image: str) -> "Nifti1Image":
     return nifti(subjects.scan(image))
 
 
-def _classes(data: Data) -> tuple[str, ...]:
-    if data.classes is None:
-        return subjects.CLASSES
-    classes = tuple(name.upper() for name in data.class_names)
-    if len(set(classes) & set(subjects.CLASSES)) < max(len(classes), 2):
+def _check_names(data: Data) -> None:
+    chosen = {name.upper() for name in data.class_names}
+    if not data.relabel and not chosen <= set(subjects.CLASSES):
         raise ConfigError(
             f"data.classes must list two or three of the demo's {', '.join(subjects.CLASSES)}"
         )
-    return classes
-
-
-def _features(scans: list[subjects.Scan], data: Data) -> pd.DataFrame:
-    if unknown := [name for name in data.features if name.lower() not in _FEATURES]:
+    if unknown := [n for n in data.features if not any(matches(n, own) for own in _FEATURES)]:
         raise ConfigError(
             f"data.features lists {', '.join(unknown)}, but the demo has {', '.join(_FEATURES)}"
         )
-    table = pd.DataFrame(
-        [(scan.age, scan.subject.sex, scan.subject.apoe4) for scan in scans],
-        columns=list(_FEATURES),
-    )
-    text = {"sex", *map(str.lower, data.categorical)}
-    table = table.astype({name: str if name in text else float for name in _FEATURES})
-    return pd.DataFrame({name: table[name.lower()] for name in data.features}, index=table.index)
 
 
 def _refuse_files(data: Data) -> None:
@@ -115,7 +120,7 @@ def _refuse_files(data: Data) -> None:
         "data.root": data.root is not None,
         "data.table": data.table is not None,
         "data.missing": bool(data.missing),
-        **{f"data.columns.{name}": getattr(data.columns, name) != name for name in COLUMNS},
+        **{f"data.columns.{name}": getattr(data.columns, name) is None for name in COLUMNS},
     }
     if keys := [key for key, found in given.items() if found]:
         raise ConfigError(

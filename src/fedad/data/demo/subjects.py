@@ -1,5 +1,6 @@
 """The invented people of the demo cohort. Each follows from their number and nothing else."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -44,6 +45,14 @@ class Subject:
     sex: str
     apoe4: int
     severity: float
+    # In years after the last scan: when someone with MCI develops dementia, and when they leave.
+    onset: float
+    departure: float
+    test_noise: tuple[float, ...]
+
+    @property
+    def converts(self) -> bool:
+        return self.onset <= self.departure
 
     @property
     def name(self) -> str:
@@ -71,6 +80,17 @@ class Scan:
         disease = self.subject.severity + years * 0.04 * max(self.subject.severity, 0)
         return disease + 0.012 * (self.age - 74)
 
+    @property
+    def mmse(self) -> int:
+        score = 28.5 - 3.2 * self.severity + self.subject.test_noise[self.visit - 1]
+        return min(max(round(score), 0), 30)
+
+    @property
+    def follow_up(self) -> float:
+        """The years from this scan to dementia, or to the person's last visit without it."""
+        person = self.subject
+        return person.visits - self.visit + min(person.onset, person.departure)
+
 
 def subject(number: int) -> Subject:
     block, position = divmod(number - 1, len(_roster()))
@@ -78,15 +98,23 @@ def subject(number: int) -> Subject:
     group = _GROUPS[label]
     rng = generator("demo", "subject", number)
     place = (block * group.people + rank + 0.5) * _GOLDEN % 1  # even at any size of cohort
+    age = min(max(rng.normal(group.age, 6), 55), 92)
+    sex = "F" if rng.random() < group.female else "M"
+    apoe4 = int(rng.binomial(2, group.apoe4))
+    severity = rng.normal(group.severity, _SPREAD)
+    log_hazard = 3 * (severity - 1) + 0.6 * (apoe4 - 0.6) + 0.05 * (age - 74)
     return Subject(
         number=number,
         label=label,
         site=SITES[sum(place > end for end in group.sites)],
         visits=visits,
-        age=min(max(rng.normal(group.age, 6), 55), 92),
-        sex="F" if rng.random() < group.female else "M",
-        apoe4=int(rng.binomial(2, group.apoe4)),
-        severity=rng.normal(group.severity, _SPREAD),
+        age=age,
+        sex=sex,
+        apoe4=apoe4,
+        severity=severity,
+        onset=0.1 + 3 * rng.weibull(1.5) * math.exp(-log_hazard / 1.5),
+        departure=rng.uniform(1, 6),
+        test_noise=tuple(rng.normal(0, 1.2, visits)),
     )
 
 

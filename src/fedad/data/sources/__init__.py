@@ -1,56 +1,90 @@
 """A reader for each way that researchers hold their data. All lead to one checked Manifest.
 
-A source is a module with `read(data) -> Listing` and `BARRED`, the columns that must not be
-features, each with the reason.
+A built-in source is a module with `read(data, task) -> Listing` and `BARRED`, the columns that
+must not be features, each with the reason. `custom.py` calls the user's own.
 """
 
 from importlib import import_module
 
 from msgspec.structs import asdict, replace
 
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.data.feature_columns import check_features
 from fedad.data.manifest import COLUMNS, Manifest
-from fedad.data.sources.listing import finish
+from fedad.data.sources import targets
+from fedad.data.sources.assemble import assemble
+from fedad.data.tables import column_key
 from fedad.errors import ConfigError
 
-# The roles whose column the user may name. The other sources' layouts are fixed.
+# The columns that the user may name, besides the role and a numeric label. Other layouts are fixed.
 _NAMED_COLUMNS = {
-    "table": COLUMNS,
-    "covid_cxr": COLUMNS,
-    "bids": ("subject", "site", "label"),
+    **dict.fromkeys(("table", "covid_cxr", "custom"), (*COLUMNS, "time")),
+    "bids": ("subject", "site", "label", "time"),
+}
+_DEFAULT_FEATURES = {
+    **dict.fromkeys(("demo", "adni", "bids"), ("age", "sex", "apoe4")),
+    "oasis": ("age", "sex"),
 }
 
 
-def read(data: Data, *, features: bool = True, partial: bool = False) -> Manifest:
-    """Without `features`, no fault in them can stop a model that reads only images.
+def read(
+    data: Data, *, task: Task = "classification", features: bool = True, partial: bool = False
+) -> Manifest:
+    """Read and check the source that `data` names.
 
-    `partial` data, such as one site's share, may lack some of the classes.
+    Without `features`, no fault in them can stop a model that reads only images. `partial` data,
+    such as one site's share, may lack some of the classes.
     """
-    if data.name == "demo":
-        check_features(data, {})
-        return import_module("fedad.data.demo").manifest(data)
-    _refuse_unread(data)
-    source = import_module(f"{__name__}.{data.name}")
-    check_features(data, source.BARRED)
+    source = import_module("fedad.data.demo" if data.name == "demo" else f"{__name__}.{data.name}")
+    _refuse_unread(data, task)
+    targets.check_settings(data, task)
     if not features:
         data = replace(data, features=(), categorical=())
-    return finish(source.read(data), data, partial)
+    elif task == "regression" and data.features == _DEFAULT_FEATURES.get(data.name):
+        label = column_key(data.columns.label)
+        data = replace(data, features=tuple(name for name in data.features if name != label))
+    barred = {**_own_columns(data, task), **source.BARRED}
+    if task != "classification":
+        barred |= {
+            name: "the diagnosis" for name, why in source.BARRED.items() if why == "the label"
+        }
+    check_features(data.features, barred)
+    return assemble(source.read(data, task), data, task, barred, partial)
 
 
-def _refuse_unread(data: Data) -> None:
+def _own_columns(data: Data, task: Task) -> dict[str, str]:
+    """The columns that have a job of their own, by their usual names and by the user's."""
+    jobs = {"image": "the image's name", "subject": "an ID", "label": "the label"}
+    if task == "survival":
+        jobs["time"] = "the follow-up time"
+    if data.columns.role:
+        jobs["role"] = "the split"
+    return jobs | {getattr(data.columns, job) or job: what for job, what in jobs.items()}
+
+
+def _refuse_unread(data: Data, task: Task) -> None:
     """A setting that had no effect would let the user believe in a run that never happened."""
+    named = {"role", *_NAMED_COLUMNS.get(data.name, ())}
+    if task == "regression" and data.name != "folder":
+        named.add("label")
     unread = [
-        f"data.columns.{role}"
-        for role, name in asdict(data.columns).items()
-        if name not in (role, None) and role not in _NAMED_COLUMNS.get(data.name, ())
+        f"data.columns.{job}"
+        for job, name in asdict(data.columns).items()
+        if name not in (job, None) and job not in named
     ]
     if data.table and data.name == "folder":
         unread.append("data.table")
     if unread:
-        raise ConfigError(
-            f"data={data.name} does not read {' or '.join(unread)}. For labels, people or sites of "
-            "your own, edit the manifest.csv that `fedad prepare` writes, and use data=table."
+        advice = (
+            "For your own data, name its kind too, as in data=table"
+            if data.name == "demo"
+            else "For labels, people or sites of your own, edit the manifest.csv that "
+            "`fedad prepare` writes, and use data=table"
         )
-    if data.people:
+        if "data.columns.label" in unread and data.name != "folder":
+            advice += ". To predict a number, add task=regression"
+        raise ConfigError(f"data={data.name} does not read {' or '.join(unread)}. {advice}.")
+    if task == "survival" and data.name in ("folder", "oasis"):
+        raise ConfigError(f"data={data.name} has no follow-up, which task=survival needs.")
+    if data.people and data.name != "demo":
         raise ConfigError(f"data.people sizes the demo only: data={data.name} reads everybody.")

@@ -3,30 +3,30 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import date
 from pathlib import Path
 
 import pandas as pd
 
-from fedad.config.data import Data
-from fedad.data.feature_columns import categories, read_features
-from fedad.data.sources import adni_scans, labels, tree
-from fedad.data.sources.adni_clinical import KINDS, SEXES, Clinical, age, kind_of
+from fedad.config.data import Data, Task
+from fedad.data.sources import adni_columns, adni_scans, labels, timeline, tree
+from fedad.data.sources.adni_clinical import KINDS, Clinical, kind_of
 from fedad.data.sources.adni_scans import LeftOut, Scan
 from fedad.data.sources.listing import Listing, pattern
-from fedad.data.tables import Table, column_key, read_table
+from fedad.data.sources.timeline import Outcome
+from fedad.data.tables import Table, read_table
 from fedad.errors import DataError
+from fedad.notes import Note
 
 BARRED = {
-    **dict.fromkeys(("DX", "DX_bl", "DIAGNOSIS", "Group"), "the label"),
+    **dict.fromkeys(("DX", "DX_bl", "diagnosis", "Group"), "the label"),
     **dict.fromkeys(("PTID", "RID", "IMAGEUID", "IMAGEUID_bl", adni_scans.IMAGE_ID), "an ID"),
 }
 
 
-def read(data: Data) -> Listing:
+def read(data: Data, task: Task) -> Listing:
     root = tree.root_of(data)
     left_out: LeftOut = []
-    notes: list[str] = []
+    notes: list[Note] = []
     scans, paths = adni_scans.find(root, left_out)
     if not scans:
         raise DataError(
@@ -41,7 +41,9 @@ def read(data: Data) -> Listing:
         paths = [given, *(path for path in found if kind_of(path) != kind_of(given))]
     collections = list(_collections(paths, given, notes))
     clinical = Clinical(paths, {scan.subject for scan in scans}, data.missing)
-    if not (collections or clinical.tables["ADNIMERGE"] or clinical.tables["DXSUM"]):
+    if task != "regression" and not (
+        collections or clinical.tables["ADNIMERGE"] or clinical.tables["DXSUM"]
+    ):
         raise DataError.listing(
             f"Found no labels in {root}",
             [
@@ -51,6 +53,7 @@ def read(data: Data) -> Listing:
             ],
         )
     adni_scans.join(scans, collections, left_out)
+    clinical.date_visits(scans)
     scans = _choose(scans, data, left_out)
 
     rows = pd.DataFrame(
@@ -61,15 +64,28 @@ def read(data: Data) -> Listing:
         },
         dtype=str,
     )
-    rows["label"], reasons = _labels(scans, clinical, data, notes)
-    listing = Listing(root, rows, _features(scans, clinical, data), left_out=left_out, notes=notes)
-    listing.leave_out(pd.Series(reasons, dtype=str))
+    groups = clinical.groups()
+    enrolled = [labels.enrolment_group(s.group, groups.get(s.subject, "")) for s in scans]
+    found = [_diagnosis(*pair, clinical, data) for pair in zip(scans, enrolled, strict=True)]
+    diagnoses = [one.label for one in found]
+    table = adni_columns.gather(root, scans, diagnoses, clinical, data, task)
+    listing = Listing(root, rows, table, left_out=left_out, notes=notes + clinical.notes)
+    if task == "survival":
+        found = [_conversion(*pair, clinical, data) for pair in zip(scans, enrolled, strict=True)]
+        rows["time"] = [one.time for one in found]
+    if task != "regression":
+        rows["label"] = [one.label for one in found]
+        listing.leave_out(pd.Series([one.reason for one in found], dtype=str))
     unplaced = listing.rows["site"][listing.rows["site"] == ""]
     listing.leave_out(unplaced.replace("", "no study phase: not in ADNIMERGE or DXSUM"))
+    kept = [scans[index] for index in listing.rows.index]
+    listing.notes.append(_series_note(kept))
+    if task == "classification":
+        listing.notes += _label_notes(kept, clinical, data)
     return listing
 
 
-def _collections(paths: Sequence[Path], given: Path | None, notes: list[str]) -> Iterator[Table]:
+def _collections(paths: Sequence[Path], given: Path | None, notes: list[Note]) -> Iterator[Table]:
     """A collection's file is named by its owner, so only its columns tell it from other tables."""
     for path in paths:
         if kind_of(path):
@@ -84,19 +100,20 @@ def _collections(paths: Sequence[Path], given: Path | None, notes: list[str]) ->
         except DataError as error:
             if path == given:
                 raise
-            notes.append(f"Not used: {str(error).replace(str(path), path.name)}")
+            notes.append(Note("Tables not used", [str(error).replace(str(path), path.name)[:-1]]))
         else:
             yield table
 
 
 def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
     wanted = pattern("data.description", data.description or "", re.IGNORECASE)
+    mismatch = "does not match data.description" + ("" if data.description else " (T1-weighted)")
     suitable, chosen = [], []
     for scan in scans:
         if scan.modality not in ("MRI", "MR"):
             left_out.append((scan.image, f"not structural MRI: {scan.modality}"))
-        elif not wanted.search(scan.description):
-            left_out.append((scan.image, f"does not match data.description: {scan.description}"))
+        elif not (wanted.search(scan.description) if data.description else scan.is_t1):
+            left_out.append((scan.image, f"{mismatch}: {scan.description}"))
         elif scan.day is None:
             left_out.append((scan.image, "no date in its folder's name or a collection table"))
         else:
@@ -112,35 +129,52 @@ def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
     return chosen
 
 
-def _labels(
-    scans: Sequence[Scan], clinical: Clinical, data: Data, notes: list[str]
-) -> tuple[list[str], list[str]]:
-    """Each scan's label or, if it has none, the reason."""
-    at_baseline = clinical.groups()
-    found, reasons = [], []
-    origins: Counter[str] = Counter()
-    for scan in scans:
-        group = labels.enrolment_group(scan.group, at_baseline.get(scan.subject, ""))
-        visits = clinical.nearest(scan.subject, _day(scan), lambda visit: visit.diagnosis)
-        days = abs(visits[0].day - _day(scan)).days if visits else 0
-        label, reason = labels.regroup(visits[0].diagnosis if visits else group, group, data.groups)
-        if len({visit.diagnosis for visit in visits}) > 1:
-            reason = f"conflicting diagnoses: {'; '.join(map(str, visits))}"
-        elif not visits and not group:
-            listed = (
-                f"its group is '{scan.group}'" if scan.group else "it is in no collection table"
-            )
-            reason = f"no label: {listed}, and no clinical table has a diagnosis"
-        elif data.within_days and days > data.within_days:
-            reason = f"no diagnosis within data.within_days: the nearest is {days} days away"
-        elif not reason:
-            nearest = "the nearest diagnosis" + (", over a year away" if days > 365 else "")
-            origins[nearest if visits else "the group at enrolment"] += 1
-        found.append(label)
-        reasons.append(reason)
-    counts = "; ".join(f"{count:,} by {origin}" for origin, count in origins.most_common())
-    notes.append(f"Scans labelled, before any choice of classes: {counts}.")
-    return found, reasons
+def _diagnosis(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outcome:
+    """The diagnosis at the scan or, for someone without any, the group at enrolment."""
+    if diagnoses := clinical.diagnoses(scan.subject):
+        found = timeline.label_at(scan.date.toordinal(), diagnoses, data.within_days)
+    elif group:
+        found = Outcome(group)
+    else:
+        listed = f"its group is '{scan.group}'" if scan.group else "it is in no collection table"
+        found = Outcome(reason=f"no label: {listed}, and no clinical table has a diagnosis")
+    label, reason = labels.regroup(found.label, group, data.groups)
+    return Outcome(label, reason=found.reason or reason)
+
+
+def _conversion(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outcome:
+    if not (clinical.tables["ADNIMERGE"] or clinical.tables["DXSUM"]):
+        raise DataError("task=survival needs the visits in ADNIMERGE or DXSUM, in data.root.")
+    diagnoses = clinical.diagnoses(scan.subject)
+    found = timeline.conversion(scan.date.toordinal(), diagnoses, group, data.within_days)
+    return found._replace(reason=found.reason or labels.regroup("MCI", group, data.groups)[1])
+
+
+def _series_note(scans: Sequence[Scan]) -> Note:
+    # Without a folder or a table to describe it, a scan goes by its file's name.
+    names = (
+        "unnamed" if adni_scans.SUBJECT.search(s.description) else s.description for s in scans
+    )
+    counts = ", ".join(f"{name} ({count:,})" for name, count in Counter(names).most_common())
+    return Note(f"Series kept, before any choice of rows: {counts}.")
+
+
+def _label_notes(scans: Sequence[Scan], clinical: Clinical, data: Data) -> Iterator[Note]:
+    by_group = [scan for scan in scans if not clinical.diagnoses(scan.subject)]
+    first = {scan.subject: scan.date for scan in reversed(by_group)}
+    limit = data.within_days or timeline.YEAR
+    if late := [scan.image for scan in by_group if (scan.date - first[scan.subject]).days > limit]:
+        said = (
+            f"Scans that have the group at enrolment as their label over {limit:.0f} days after "
+            "the person's first, for want of a diagnosis in ADNIMERGE or DXSUM"
+        )
+        yield Note(said, late, important=True)
+    origins = {
+        "the nearest diagnosis": len(scans) - len(by_group),
+        "the group at enrolment": len(by_group),
+    }
+    counts = "; ".join(f"{count:,} by {origin}" for origin, count in origins.items() if count)
+    yield Note(f"Scans labelled, before any choice of rows: {counts}.")
 
 
 def _sites(scans: Sequence[Scan], clinical: Clinical, data: Data) -> list[str]:
@@ -149,68 +183,8 @@ def _sites(scans: Sequence[Scan], clinical: Clinical, data: Data) -> list[str]:
     # People stay on from one phase to the next, and must not be at two clients.
     first: dict[str, str] = {}
     for scan in scans:
-        if visits := clinical.nearest(scan.subject, _day(scan), lambda visit: visit.phase):
+        if visits := [v for _, v in clinical.by_distance(scan.subject, scan.date) if v.phase]:
             first.setdefault(scan.subject, visits[0].phase)
     if scans and not first:
         raise DataError("data.site_by=phase needs ADNIMERGE or DXSUM in data.root.")
     return [first.get(scan.subject, "") for scan in scans]
-
-
-def _features(scans: Sequence[Scan], clinical: Clinical, data: Data) -> pd.DataFrame:
-    features = pd.DataFrame(index=range(len(scans)))
-    for name in data.features:
-        key = column_key(name)
-        if key not in ("age", "sex", "apoe4"):
-            features[name] = _at_nearest_visit(name, scans, clinical, data)
-            continue
-        values = {"age": _ages, "sex": _sexes, "apoe4": _apoe4}[key](scans, clinical)
-        if key == "sex" or key in map(column_key, data.categorical):
-            values = categories(values.dropna().astype(str))
-        features[name] = values
-    return features
-
-
-def _ages(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
-    def since(kind: str) -> pd.Series:
-        births = clinical.births(kind)
-        return pd.Series([age(births.get(s.subject, float("nan")), _day(s)) for s in scans])
-
-    ages = since("ADNIMERGE").fillna(pd.Series([scan.age for scan in scans]))
-    return ages.fillna(since("PTDEMOG")) if ages.isna().any() else ages
-
-
-def _sexes(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
-    known = clinical.sexes() if any(scan.sex not in SEXES for scan in scans) else {}
-    return pd.Series([SEXES.get(scan.sex) or known.get(scan.subject) for scan in scans])
-
-
-def _apoe4(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
-    if not (clinical.tables["ADNIMERGE"] or clinical.tables["APOERES"]):
-        raise DataError(
-            "The feature apoe4 needs ADNIMERGE or APOERES in data.root. To do without it, add "
-            "'data.features=[age,sex]'."
-        )
-    known = clinical.apoe4()
-    return pd.Series([known.get(scan.subject) for scan in scans], dtype=float)
-
-
-def _at_nearest_visit(
-    name: str, scans: Sequence[Scan], clinical: Clinical, data: Data
-) -> pd.Series:
-    if len(clinical.tables["ADNIMERGE"]) != 1:
-        raise DataError(
-            f"The feature {name} is not age, sex or apoe4, so it needs one ADNIMERGE table in "
-            f"data.root; found {len(clinical.tables['ADNIMERGE'])}."
-        )
-    [table] = clinical.tables["ADNIMERGE"]
-    values, problems = read_features(table, [name], data.categorical, data.missing)
-    near = (clinical.nearest(s.subject, _day(s), lambda visit: visit.table is table) for s in scans)
-    rows = [visits[0].row if visits else 0 for visits in near]
-    used = set(rows)
-    table.refuse(problem for problem in problems if problem[0] in used)
-    return values[name].reindex(rows).reset_index(drop=True)
-
-
-def _day(scan: Scan) -> date:
-    assert scan.day, "scans without a date are left out first"
-    return scan.day

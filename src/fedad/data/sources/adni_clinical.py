@@ -2,17 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from fedad.data import cells
+from fedad.data.sources.adni_scans import Scan
+from fedad.data.sources.timeline import OTHER_DEMENTIA, YEAR, Diagnosis
 from fedad.data.tables import Problem, Table, read_table
 from fedad.errors import DataError
+from fedad.notes import Note
 
 KINDS = ("ADNIMERGE", "DXSUM", "PTDEMOG", "APOERES")
 SEXES = {"M": "M", "MALE": "M", "F": "F", "FEMALE": "F"}
@@ -28,21 +32,24 @@ _DIAGNOSES = {
         for change in changes
     },
 }
+_EXPECTED = ("PTID", "RID", "EXAMDATE", "PTGENDER", "GENOTYPE")
 _GENOTYPES = {f"{a}/{b}": float((a + b).count("4")) for a in "234" for b in "234"}
 _MISSING = (-1, -4)  # never a date, a diagnosis or an age, whatever data.missing says of features
-_YEAR = 365.25
 
 
 @dataclass(frozen=True)
 class Visit:
-    day: date
-    diagnosis: str
+    """A row of ADNIMERGE or DXSUM. `entered` is when it was typed in; `cause` is a dementia's."""
+
+    subject: str
+    day: date | None
+    entered: date | None
+    code: str
     phase: str
+    diagnosis: str
+    cause: str
     table: Table
     row: int
-
-    def __str__(self) -> str:
-        return f"{self.diagnosis} in {self.table.path.name}, row {self.row}"
 
 
 def kind_of(path: Path) -> str | None:
@@ -52,24 +59,63 @@ def kind_of(path: Path) -> str | None:
 
 
 class Clinical:
-    """Faults in rows about other people are no reason to stop."""
+    """The clinical tables. Faults in rows about people without a scan are no reason to stop."""
 
     def __init__(self, paths: Iterable[Path], subjects: Collection[str], missing: Collection):
         self._subjects, self._missing = subjects, (*_MISSING, *missing)
         self.visits: dict[str, list[Visit]] = defaultdict(list)
         self.tables: dict[str, list[Table]] = defaultdict(list)
+        self.notes: list[Note] = []
         for path in paths:
-            if kind := kind_of(path):
-                table = read_table(path, ("PTID", "RID", "EXAMDATE", "PTGENDER", "GENOTYPE"))
-                self.tables[kind].append(table)
-                if kind in ("ADNIMERGE", "DXSUM"):
-                    self._read_visits(table, "DX" if kind == "ADNIMERGE" else "DIAGNOSIS")
+            if not (kind := kind_of(path)):
+                continue
+            # ADNI4's remote cohort has tables of the same names, and people who are never scanned.
+            is_remote = bool(re.search(r"(?<![A-Z])RMT(?![A-Z])", path.name.upper()))
+            table = None if is_remote else read_table(path, _EXPECTED)
+            if table is None or table.first("PTID", "RID", "ADNIOnlineID") == "ADNIOnlineID":
+                self.notes.append(Note("Tables of the remote cohort, not used", [path.name]))
+                continue
+            self.tables[kind].append(table)
+            if kind in ("ADNIMERGE", "DXSUM"):
+                for visit in self._read_visits(table, "DX" if kind == "ADNIMERGE" else "DIAGNOSIS"):
+                    self.visits[visit.subject].append(visit)
 
-    def nearest(self, subject: str, day: date, wanted: Callable[[Visit], object]) -> list[Visit]:
-        """The `wanted` visits on the date nearest `day`; the earlier date, if two are as near."""
-        visits = list(filter(wanted, self.visits[subject]))
-        best = min((visit.day for visit in visits), key=lambda d: (abs(d - day), d), default=None)
-        return [visit for visit in visits if visit.day == best]
+    def date_visits(self, scans: Sequence[Scan]) -> None:
+        """Give an undated visit the date that its code has elsewhere, or else its date of entry."""
+        coded = defaultdict(list)
+        for scan in scans:
+            coded[scan.subject, scan.visit.upper()].append(("", scan.day))
+        for visit in chain.from_iterable(self.visits.values()):
+            coded[visit.subject, visit.code].insert(0, (visit.phase, visit.day))
+        found, lost = [], []
+        for subject, visits in self.visits.items():
+            for position, visit in enumerate(visits):
+                if visit.day is None:
+                    day = _match(visit, coded[subject, visit.code] if visit.code else [])
+                    visits[position] = replace(visit, day=day)
+                    if visit.diagnosis:
+                        (found if day else lost).append(f"{visit.table.path.name}, row {visit.row}")
+        if found:
+            self.notes.append(Note("Diagnoses dated by their visit code or date of entry", found))
+        if lost:
+            self.notes.append(Note("Diagnoses without any date, not used", lost, important=True))
+
+    def by_distance(self, subject: str, day: date) -> list[tuple[int, Visit]]:
+        """The dated visits with their days after `day`: nearest first, and of two the earlier."""
+        visits = [((one.day - day).days, one) for one in self.visits[subject] if one.day]
+        return sorted(visits, key=lambda pair: (abs(pair[0]), pair[0]))
+
+    def diagnoses(self, subject: str) -> list[Diagnosis]:
+        """Only DXSUM names a dementia's cause, so other rows take it from the nearest that does."""
+        found = []
+        for visit in self.visits[subject]:
+            if visit.day and (label := visit.diagnosis):
+                if label == "AD":
+                    stated = (v.cause for _, v in self.by_distance(subject, visit.day) if v.cause)
+                    label = visit.cause or next(stated, label)
+                where = f"{visit.table.path.name}, row {visit.row}"
+                found.append(Diagnosis(visit.day.toordinal(), label, where))
+        return found
 
     def groups(self) -> dict[str, str]:
         return self._facts("ADNIMERGE", "DX_bl", lambda table: (self._text(table, "DX_bl"), []))
@@ -105,7 +151,7 @@ class Clinical:
             if "EXAMDATE_bl" not in table:
                 at_baseline = self._text(table, "VISCODE") == "BL"
                 days = table.dates(self._text(table, "EXAMDATE"))[0].where(at_baseline)
-            since_1970 = (days - pd.Timestamp(0)).dt.days / _YEAR
+            since_1970 = (days - pd.Timestamp(0)).dt.days / YEAR
             return since_1970 - ages, problems + wrong
 
         def from_birth(table: Table) -> tuple[pd.Series, list[Problem]]:
@@ -140,7 +186,7 @@ class Clinical:
             table.refuse(problems)
         return {subject: value for subject, (value, _) in found.items()}
 
-    def _read_visits(self, table: Table, column: str) -> None:
+    def _read_visits(self, table: Table, column: str) -> Iterator[Visit]:
         names = [name for name in _DIAGNOSES if name in table]
         table.require(["EXAMDATE", *(names or [column])])
         people = self._people(table)
@@ -154,10 +200,23 @@ class Clinical:
             problems += wrong
         table.refuse(problem for problem in problems if problem[0] in people)
         phases = self._text(table, table.first("COLPROT", "PHASE") or "PHASE").to_dict()
-        for row, day in days.dropna().items():
-            if row in people:
-                visit = Visit(day.date(), diagnoses.get(row, ""), phases[row], table, row)
-                self.visits[people[row]].append(visit)
+        codes = self._text(table, table.first("VISCODE2", "VISCODE") or "VISCODE").to_dict()
+        due_to, other = (self._text(table, name).to_dict() for name in ("DXDDUE", "DXOTHDEM"))
+        is_ad = self._text(table, "DXAD").to_dict()
+        examined = days.dropna().dt.date.to_dict()
+        entered = {}
+        if "USERDATE" in table and any(row not in examined for row in people):
+            entered = table.dates(table.values("USERDATE", self._missing))[0].dropna().dt.date
+        for row, subject in people.items():
+            diagnosis, cause = diagnoses.get(row, ""), ""
+            if other[row] in ("1", "YES") or re.match(r"2$|.*OTHER", due_to[row]):
+                cause = OTHER_DEMENTIA if diagnosis in ("AD", "") else ""
+            elif diagnosis == "AD" and (due_to[row] or is_ad[row] in ("1", "YES")):
+                cause = "AD"
+            when = examined.get(row), entered.get(row)
+            yield Visit(
+                subject, *when, codes[row], phases[row], cause or diagnosis, cause, table, row
+            )
 
     def _people(self, table: Table) -> dict[int, str]:
         """The subject of each row that is about someone in the download."""
@@ -180,7 +239,20 @@ class Clinical:
 
 
 def age(birth: float, day: date) -> float:
-    return round((day - date(1970, 1, 1)).days / _YEAR - birth, 1)
+    return round((day - date(1970, 1, 1)).days / YEAR - birth, 1)
+
+
+def _match(visit: Visit, others: Sequence[tuple[str, date | None]]) -> date | None:
+    """The day of an undated visit, from the phases and days of others that have its code.
+
+    Later phases use the codes again, so those days must agree, and suit the date of entry.
+    """
+    days = [
+        day for phase, day in others if day and (phase == visit.phase or "" in (phase, visit.phase))
+    ]
+    if visit.entered:
+        days = [day for day in days if -90 <= (visit.entered - day).days <= YEAR]
+    return days[0] if days and (max(days) - min(days)).days <= 90 else visit.entered
 
 
 def _birth(text: str) -> float | None:

@@ -1,10 +1,10 @@
 """The scans in an ADNI download, joined to its collection tables, one scan a visit."""
 
+import datetime
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from fedad.data import cells
 from fedad.data.imaging.files import DICOMS
 from fedad.data.sources import tree
-from fedad.data.tables import SUFFIXES, Table
+from fedad.data.tables import SUFFIXES, Table, column_key
 from fedad.errors import DataError
 
 SUBJECT = re.compile(r"(?<!\d)\d{3}_S_\d{4,5}(?!\d)", re.IGNORECASE)
@@ -20,7 +20,18 @@ IMAGE_ID = "Image Data ID"
 COLLECTION = (IMAGE_ID, "Subject", "Group", "Sex", "Age", "Visit", "Modality", "Description")
 
 _IMAGE_ID = re.compile(r"(?:^|[_/])I(\d+)(?=[_./]|$)")
-_DATED_FOLDER = re.compile(r"([^/]+)/(\d{4}-\d\d-\d\d)_\d\d_\d\d_\d\d")
+_DATED_FOLDER = re.compile(r"([^/]+)/(\d{4}-\d\d-\d\d)_(\d\d_\d\d_\d\d)")
+_SERIES_ID = re.compile(r"[_/]S(\d+)(?=[_./]|$)")
+# MPR is ADNI's name for a processed MPRAGE, but scanners also use it for a multiplanar reformat.
+_T1 = re.compile(r"mp.?rage|spgr|t1|(^|_mr_)mpr(?![ _-]*(sag|cor|tra|ax))", re.IGNORECASE)
+_NOT_T1 = re.compile(
+    r"mask|flair|scout|locali[sz]er|survey|calibration|map|asl|perf|dti|dwi|swi|gado|contrast|\+c|"
+    r"(?<![a-z\d])(t2|(pd|loc|gad|gd|post|pha|phase)(?![a-z]))",
+    re.IGNORECASE,
+)
+_REFORMAT = re.compile(r"reformat|rfmt|[ _]mpr[ _-]*(sag|cor|tra|ax)", re.IGNORECASE)
+_NO_DISTORTION_CORRECTION = re.compile(r"(?<![a-z])nd(?![a-z])", re.IGNORECASE)
+_ACCELERATED = re.compile(r"(?<!un)(?<!non.)acc|grappa|sense|asset", re.IGNORECASE)
 _CORRECTIONS = ("gradwarp", "b1", "n3", "scaled")
 _SECOND_CHOICE = re.compile(r"repeat|mpr-r|scaled.2", re.IGNORECASE)
 _VISIT_DAYS = 90  # a failed scan is repeated under the same visit code; later phases reuse codes
@@ -33,13 +44,24 @@ class Scan:
     image: str
     subject: str
     id: str
-    day: date | None
+    day: datetime.date | None
     description: str
+    time: str = ""
     modality: str = "MRI"
     visit: str = ""
     group: str = ""
     sex: str = ""
     age: float = float("nan")
+    columns: dict[str, str] = field(default_factory=dict)  # that the user added to the collection
+
+    @property
+    def date(self) -> datetime.date:
+        assert self.day, "scans without a date are left out first"
+        return self.day
+
+    @property
+    def is_t1(self) -> bool:
+        return bool(_T1.search(self.description)) and not _NOT_T1.search(self.description)
 
 
 def find(root: Path, left_out: LeftOut) -> tuple[list[Scan], list[Path]]:
@@ -59,8 +81,9 @@ def find(root: Path, left_out: LeftOut) -> tuple[list[Scan], list[Path]]:
                 continue
             ids, dated = _IMAGE_ID.findall(text), _DATED_FOLDER.search(text)
             day = cells.parse_date(dated[2], cells.DAY_FIRST) if dated else None
-            description = dated[1] if dated else name
-            scans.append(Scan(image, subjects.pop(), ids[-1] if ids else "", day, description))
+            description, time = (dated[1], dated[3]) if dated else (name, "")
+            image_id = ids[-1] if ids else ""
+            scans.append(Scan(image, subjects.pop(), image_id, day, description, time))
         for name in tree.ending(names, (".zip",)):
             left_out.append(((folder / name).relative_to(root).as_posix(), "an unopened archive"))
     return scans, tables
@@ -101,6 +124,7 @@ def join(scans: Sequence[Scan], collections: Iterable[Table], left_out: LeftOut)
     for scan in scans:
         if not scan.group and (twin := listed.get((scan.subject, scan.day))):
             scan.group, scan.sex, scan.age = twin.group, twin.sex, twin.age
+            scan.columns = twin.columns
 
 
 def visits(scans: Iterable[Scan]) -> Iterator[list[list[Scan]]]:
@@ -114,7 +138,7 @@ def visits(scans: Iterable[Scan]) -> Iterator[list[list[Scan]]]:
         else:
             same.append(scan)
     for own in people.values():
-        yield [sorted(visit, key=_preference) for visit in own]
+        yield [_best_first(visit) for visit in own]
 
 
 def _rows(table: Table, dated: bool) -> Iterator[tuple[int, dict]]:
@@ -130,12 +154,16 @@ def _rows(table: Table, dated: bool) -> Iterator[tuple[int, dict]]:
         rows["day"], wrong = table.dates(table.values("Acq Date"))
         problems += wrong
     table.refuse(problems)
+    standard = set(map(column_key, (*COLLECTION, "Type", "Acq Date", "Format", "Downloaded")))
+    added = {name: table.raw(name) for name in table.titles() if column_key(name) not in standard}
+    rows["columns"] = [{name: added[name][i] for name in added} for i in range(len(rows))]
     return zip(rows.index, rows.to_dict("records"), strict=True)
 
 
 def _fill(scan: Scan, row: dict) -> None:
     scan.group, scan.visit, scan.sex = row["group"], row["visit"].casefold(), row["sex"]
     scan.description = row["description"] or scan.description
+    scan.columns = row["columns"]
     scan.modality = row["modality"] or scan.modality
     if row["age"] > 0:
         scan.age = row["age"]
@@ -144,14 +172,29 @@ def _fill(scan: Scan, row: dict) -> None:
 
 
 def _together(earlier: Scan, later: Scan) -> bool:
-    assert earlier.day and later.day
-    days = (later.day - earlier.day).days
+    days = (later.date - earlier.date).days
     return days == 0 or (days <= _VISIT_DAYS and earlier.visit == later.visit != "")
 
 
-def _preference(scan: Scan) -> tuple[int, bool, bool, int]:
-    """The most corrections, then the first acquisition, NIfTI, and the newest image ID."""
-    corrections = sum(step in scan.description.lower() for step in _CORRECTIONS)
-    is_series = not scan.image.lower().endswith(tree.VOLUMES)
-    second = bool(_SECOND_CHOICE.search(scan.description))
-    return -corrections, second, is_series, -int(scan.id or 0)
+def _best_first(visit: Sequence[Scan]) -> list[Scan]:
+    first_id: dict[str, int] = {}
+    for scan in sorted(visit, key=lambda scan: int(scan.id or 0)):
+        first_id.setdefault(scan.description, int(scan.id or 0))
+
+    def preference(scan: Scan) -> tuple:
+        text = scan.description
+        series = _SERIES_ID.findall(scan.image)
+        return (
+            not scan.is_t1,
+            bool(_REFORMAT.search(text)),
+            -sum(step in text.lower() for step in _CORRECTIONS),
+            bool(_NO_DISTORTION_CORRECTION.search(text)),
+            bool(_SECOND_CHOICE.search(text)),
+            # The first acquisition. Where the times are equal, the protocol's order tells.
+            (scan.day, scan.time, bool(_ACCELERATED.search(text))),
+            not scan.image.lower().endswith(tree.VOLUMES),  # NIfTI before DICOM
+            (int(series[-1]) if series else 0, first_id[text]),
+            -int(scan.id or 0),  # the newest processing of one series
+        )
+
+    return sorted(visit, key=preference)

@@ -1,217 +1,222 @@
 """`data=bids`: the T1-weighted scans of a BIDS data set, with or without sessions."""
 
-import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.data import cells
-from fedad.data.feature_columns import CHOOSE_FEATURES, read_features
-from fedad.data.people import some
-from fedad.data.sources import labels, tree
+from fedad.data.feature_columns import matches
+from fedad.data.sources import bids_sessions, labels, timeline, tree
 from fedad.data.sources.adni_clinical import SEXES
+from fedad.data.sources.bids_tables import DIAGNOSES, LABELS, NO_ROW, Person, Row, read_people
 from fedad.data.sources.listing import Listing
-from fedad.data.tables import Problem, Table, column_key, read_table
+from fedad.data.sources.timeline import Diagnosis, Outcome
+from fedad.data.tables import Table, column_key
 from fedad.errors import DataError
+from fedad.notes import Note
 
-_DIAGNOSES = ("diagnosis", "diagnosis_sc", "diagnosis_bl")
-_LABELS = (*_DIAGNOSES, "dx", "group", "label")
-_FIRST_SESSION = re.compile(r"bl|sc|test|(base|screen|pre|initial|first)\D*")
-BARRED = {**dict.fromkeys(_LABELS, "the label"), "participant_id": "an ID", "session_id": "an ID"}
+BARRED = {**dict.fromkeys(LABELS, "the label"), "participant_id": "an ID", "session_id": "an ID"}
 
 
 @dataclass(frozen=True)
-class Row:
-    """A person's or a session's row: its values by column key, and where it is."""
+class Scan:
+    image: str
+    person: Person
+    session: str
 
-    values: Mapping[str, str]
-    where: str
-    label: str = ""
+    @property
+    def row(self) -> Row:
+        return self.person.sessions.get(self.session, NO_ROW)
 
-    def get(self, name: str) -> str:
-        return self.values.get(column_key(name), "")
-
-
-_NO_ROW = Row({}, "")
+    @property
+    def time(self) -> float | None:
+        return self.person.clock.times.get(self.session)
 
 
-def read(data: Data) -> Listing:
+def read(data: Data, task: Task) -> Listing:
     root = tree.root_of(data)
-    names = [data.columns.site or "site", *data.features, "age_bl"]
-    path = tree.table_of(data) or root / "participants.tsv"
-    table = read_table(path, [data.columns.subject, data.columns.label, *names])
-    table.require([data.columns.subject], "Name the right one with data.columns.subject=NAME.")
-    if data.columns.site not in (None, "site"):
-        table.require([data.columns.site], "Name the right one with data.columns.site=NAME.")
-    visits = {
-        found.parent: read_table(found, ["session_id", data.columns.label, *names])
-        for found in root.glob("sub-*/sub-*_sessions.tsv")
-    }
-    columns = {title for own in (table, *visits.values()) for title in own.header}
-    everything = Table(path, sorted(columns), {}, table.separator)
-    titles = _label_columns(everything, data)
-    people = _rows(table, data.columns.subject, "sub-", names, titles)
-
     left_out: list[tuple[str, str]] = []
-    records, sources, undiagnosed = [], [], set()
-    for folder in sorted(filter(Path.is_dir, root.glob("sub-*"))):
-        person = people.pop(_key(folder.name, "sub-"), _NO_ROW)
-        own = visits.get(folder)
-        sessions = _rows(own, "session_id", "ses-", names, titles) if own else {}
-        diagnosed = [name for name, row in sessions.items() if row.label]
-        for session, image in _scans(root, folder, data, left_out):
-            label, reason = _label(person, sessions, session, data)
-            if diagnosed and session not in diagnosed:
-                undiagnosed.add(image)
-            site = person.get(data.columns.site) if data.columns.site else ""
-            records.append((image, folder.name, site, label, reason))
-            sources.append((sessions.get(session, _NO_ROW), person, session))
-    left_out += [(row.where, "listed but has no folder") for row in people.values()]
-    if not records:
-        raise DataError(f"Found no sub-*/anat/*_T1w.nii.gz, with or without ses-*, in {root}.")
-
-    rows = pd.DataFrame(records, columns=["image", "subject", "site", "label", "reason"], dtype=str)
-    features, problems = _features(everything, sources, data)
-    listing = Listing(root, rows, features, problems=problems, left_out=left_out)
-    listing.leave_out(rows["reason"])
-    if borrowed := [image for image in listing.rows["image"] if image in undiagnosed]:
-        listing.notes.append(
-            "Scans whose session has no diagnosis, labelled by the person's nearest session: "
-            + some(Path(image).name for image in borrowed)
+    # For a number, or a follow-up that the user names, the label is a column like any other.
+    is_column = task == "regression" or bool(data.columns.time)
+    people, tables = read_people(root, data, is_column, left_out)
+    files = {person.folder: _t1_files(person.folder) for person in people}
+    # Among plain scans, a model would learn who was given contrast.
+    all_contrast = all(bids_sessions.has_contrast(f.name) for own in files.values() for f in own)
+    scans = [
+        scan
+        for person in people
+        for scan in _scans(root, person, files[person.folder], data, all_contrast, left_out)
+    ]
+    if not scans:
+        raise DataError.listing(
+            f"Found no whole sub-*/anat/*_T1w.nii.gz, with or without ses-*, in {root}",
+            [f"{name}: {reason}" for name, reason in left_out[:20]],
         )
+
+    site = data.columns.site or "site"
+    rows = pd.DataFrame(
+        [(scan.image, scan.person.folder.name, scan.person.row.get(site)) for scan in scans],
+        columns=["image", "subject", "site"],
+        dtype=str,
+    )
+    outcomes = [_label(scan, data) for scan in scans]
+    diagnoses = [one.label for one in outcomes] if task == "regression" else None
+    listing = Listing(root, rows, _columns(scans, tables, diagnoses, data, task), left_out=left_out)
+    if not is_column:
+        if task == "survival":
+            outcomes = [_conversion(scan, data) for scan in scans]
+            rows["time"] = [one.time for one in outcomes]
+        rows["label"] = [one.label for one in outcomes]
+        listing.leave_out(pd.Series([one.reason for one in outcomes], dtype=str))
+    kept = [scans[index] for index in listing.rows.index]
+    borrowed = [Path(s.image).name for s in kept if not s.row.label and _diagnoses(s.person)]
+    if borrowed and task == "classification":
+        said = "Scans whose session has no diagnosis, labelled by the person's nearest session"
+        listing.notes.append(Note(said, borrowed))
     return listing
 
 
-def _label_columns(everything: Table, data: Data) -> Sequence[str]:
-    """Names that mean one thing. `group` beside `diagnosis` is another, and must fill no gap."""
-    wanted = data.columns.label
-    found = everything.first(*(_LABELS if wanted == _LABELS[0] else [wanted]))
-    if found is None:
-        raise DataError(
-            f"Neither {everything.path} nor a sessions table has a column named {wanted}. Name the "
-            f"label with data.columns.label=NAME. The columns are: {', '.join(everything.header)}"
-        )
-    return _DIAGNOSES if wanted == _LABELS[0] and found in _DIAGNOSES else [found]
-
-
-def _key(name: str, prefix: str) -> str:
-    return name.casefold().removeprefix(prefix)
-
-
-def _rows(
-    table: Table, id_column: str, prefix: str, names: Sequence[str], label_columns: Sequence[str]
-) -> dict[str, Row]:
-    title = table.first(*label_columns)
-    stated = table.values(title).to_dict() if title else {}
-    columns = {column_key(name): table.values(name).tolist() for name in names if name in table}
-    rows: dict[str, Row] = {}
-    problems = []
-    for position, (number, name) in enumerate(table[id_column].items()):
-        values = {key: column[position] for key, column in columns.items()}
-        row = Row(values, f"{table.path.name}, row {number}", stated.get(number, ""))
-        first = rows.setdefault(_key(name, prefix), row)
-        if not name:
-            problems.append((number, f"has no {id_column}"))
-        elif (first.values, first.label) != (values, row.label):
-            problems.append((number, f"{name} conflicts with {first.where}"))
-    table.refuse(problems)
-    return rows
+def _t1_files(folder: Path) -> list[Path]:
+    return [file for level in ("", "*/") for file in folder.glob(f"{level}anat/sub-*_T1w.nii*")]
 
 
 def _scans(
-    root: Path, folder: Path, data: Data, left_out: list[tuple[str, str]]
-) -> Iterator[tuple[str, str]]:
+    root: Path,
+    person: Person,
+    files: Sequence[Path],
+    data: Data,
+    allow_contrast: bool,
+    left_out: list[tuple[str, str]],
+) -> Iterator[Scan]:
     """One scan for each of a person's sessions, earliest first."""
-    visits = sorted(filter(Path.is_dir, folder.glob("ses-*")), key=_session_order)
-    left_out += [
-        (path.relative_to(root).as_posix(), "not in a folder named ses-*")
-        for path in sorted(folder.glob("*/anat/*_T1w.nii*"))
-        if path.parents[1] not in visits
+
+    def relative(path: Path) -> str:
+        return path.relative_to(root).as_posix()
+
+    visits = [(name, person.visits[name]) for name in sorted(person.visits, key=person.clock.order)]
+    if (person.folder / "anat").is_dir() or not visits:
+        visits.insert(0, ("", person.folder))
+    strays = (file for file in sorted(files) if file.parents[1] not in dict(visits).values())
+    left_out += [(relative(file), "not in a folder named ses-*") for file in strays]
+    best = ""
+    for session, folder in visits:
+        names = tree.ending([file.name for file in files if file.parents[1] == folder], tree.NIFTI)
+        if not names:
+            left_out.append((relative(folder), "no T1w scan"))
+        is_later, kept = bool(best), ""
+        for name, fault in bids_sessions.rank(names, allow_contrast):
+            image = relative(folder / "anat" / name)
+            if fault:
+                left_out.append((image, fault))
+            elif is_later and data.visits == "baseline":
+                left_out.append((image, "not the baseline visit"))
+            elif kept:
+                left_out.append((image, f"another scan of the same visit is used: {kept}"))
+            else:
+                best = kept = name
+                yield Scan(image, person, session)
+
+
+def _diagnoses(person: Person) -> list[Diagnosis]:
+    """Those of the sessions whose time is known."""
+    return [
+        Diagnosis(person.clock.times[name], row.label, row.where)
+        for name, row in person.sessions.items()
+        if row.label and name in person.clock.times
     ]
-    found = False
-    for visit in [folder, *visits] if (folder / "anat").is_dir() or not visits else visits:
-        names = [path.name for path in visit.glob("anat/sub-*_T1w.nii*")]
-        # The plainest name first, then the lowest run. A phase image shows no anatomy.
-        ranked = sorted(
-            tree.ending(names, tree.NIFTI), key=lambda n: ("part-phase" in n, len(n), n)
-        )
-        images = [(visit / "anat" / name).relative_to(root).as_posix() for name in ranked]
-        if not images:
-            left_out.append((visit.relative_to(root).as_posix(), "no T1w scan"))
-        elif found and data.visits == "baseline":
-            left_out += [(image, "not the baseline visit") for image in images]
-        else:
-            found = True
-            kept = f"another scan of the same visit is used: {ranked[0]}"
-            left_out += [(image, kept) for image in images[1:]]
-            yield "" if visit == folder else _key(visit.name, "ses-"), images[0]
 
 
-def _session_order(folder: Path) -> tuple[float, str]:
-    time = _time(_key(folder.name, "ses-"))
-    return math.inf if time is None else time, folder.name
-
-
-def _time(session: str) -> float | None:
-    """A session's place in time, as far as its name tells."""
-    if _FIRST_SESSION.fullmatch(session):
-        return -1
-    return int(number[0]) if (number := re.search(r"\d+", session)) else None
-
-
-def _label(person: Row, sessions: Mapping[str, Row], session: str, data: Data) -> tuple[str, str]:
-    """The session's diagnosis, else the nearest session's, else the person's; or why none."""
-    known = {name: row.label for name, row in sessions.items() if row.label}
-    times = {name: time for name in known if (time := _time(name)) is not None}
-    now = _time(session)
-    if session in known:
-        label = known[session]
-    elif times and now is not None:
-        label = known[min(times, key=lambda name: (abs(times[name] - now), times[name]))]
-    elif len(set(known.values())) > 1:
-        return "", "no label: its session has none, and the person's other sessions disagree"
+def _label(scan: Scan, data: Data) -> Outcome:
+    """The session's diagnosis, else the nearest session's, else the person's."""
+    person = scan.person
+    stated = {row.label for row in person.sessions.values() if row.label}
+    if scan.row.label:
+        found = Outcome(scan.row.label)
+    elif scan.time is not None and (diagnoses := _diagnoses(person)):
+        within_days = data.within_days if person.clock.is_real else None
+        found = timeline.label_at(scan.time, diagnoses, within_days)
+    elif len(stated) > 1:
+        found = Outcome(reason="no label: its session has none, and the other sessions disagree")
+    elif label := next(iter(stated), person.row.label):
+        found = Outcome(label)
     else:
-        label = next(iter(known.values()), person.label)
-    if not label:
-        unlisted = person is _NO_ROW
-        return "", f"no label: {'not in the participants table' if unlisted else person.where}"
-    return labels.regroup(label, person.label.upper(), data.groups)
+        found = Outcome(reason=f"no label: {person.row.where or 'not in the participants table'}")
+    label, reason = labels.regroup(found.label, person.row.label.upper(), data.groups)
+    return Outcome(label, reason=found.reason or reason)
 
 
-def _features(
-    everything: Table, sources: Sequence[tuple[Row, Row, str]], data: Data
-) -> tuple[pd.DataFrame, list[Problem]]:
-    """Each value comes from the scan's session if it is there, else from the person's row."""
-    features, problems = pd.DataFrame(index=range(len(sources))), []
-    has_baseline_age = "age_bl" in everything
-    needed = [n for n in data.features if not (column_key(n) == "age" and has_baseline_age)]
-    everything.require(needed, CHOOSE_FEATURES)
-    for name in data.features:
-        found = [_value(name, *source) for source in sources]
-        texts = {index: [text] for index, (text, _) in enumerate(found)}
-        column = Table(everything.path, [name], texts, everything.separator)
-        values, wrong = read_features(column, [name], data.categorical, data.missing)
-        features[name] = values[name]
-        problems += [(index, f"in {found[index][1]}, {problem}") for index, problem in wrong]
-    return features, problems
+def _conversion(scan: Scan, data: Data) -> Outcome:
+    person = scan.person
+    if scan.time is None or not person.clock.is_real:
+        return Outcome(reason="no time for its session: give each session an acq_time")
+    if any(row.label and name not in person.clock.times for name, row in person.sessions.items()):
+        return Outcome(reason="a diagnosis has no time: give each session an acq_time")
+    # A plain diagnosis in participants.tsv may be the last one, which nobody knew at the scan.
+    enrolled = next(filter(None, map(person.row.get, DIAGNOSES[1:])), "")
+    found = timeline.conversion(scan.time, _diagnoses(person), enrolled, data.within_days)
+    excluded = labels.regroup("MCI", person.row.label.upper(), data.groups)[1]
+    return found._replace(reason=found.reason or excluded)
 
 
-def _value(name: str, own: Row, person: Row, session: str) -> tuple[str, str]:
-    row = own if own.get(name) else person
-    text = row.get(name)
-    if column_key(name) == "sex":
-        text = SEXES.get(text.upper(), text)
-    elif column_key(name) == "age" and text:
-        text = text.removesuffix("+")  # BIDS caps ages at "89+"
-    elif column_key(name) == "age":
-        # Clinica names a session by the months since baseline.
-        months = re.fullmatch(r"m(\d+)|()", session)
-        if not (baseline := cells.readings(person.get("age_bl"))):
-            text = person.get("age_bl")  # empty, or to be refused
-        elif months:
-            text = f"{min(baseline.values()) + int(months[1] or 0) / 12:.1f}"
-    return text, row.where
+def _columns(
+    scans: Sequence[Scan],
+    tables: Sequence[Table],
+    diagnoses: Sequence[str] | None,
+    data: Data,
+    task: Task,
+) -> Table:
+    """Every column of the participants and sessions tables, with a row per scan."""
+    titles = {column_key(title): title for table in tables[::-1] for title in table.header if title}
+    if "agebl" in titles:
+        titles.setdefault("age", "age")
+    columns, sources = {}, {}
+    for key, title in titles.items():
+        is_named = any(matches(name, title) for name in data.column_names)
+        nearby = is_named and key != "age" and not matches(data.columns.time or "", title)
+        rows = sources[key] = [_source(scan, key, nearby, data, task) for scan in scans]
+        texts = [row.get(key) for row in rows]
+        if key == "sex":
+            texts = [SEXES.get(text.upper(), text) for text in texts]
+        columns[title] = [_age(scan, task) for scan in scans] if key == "age" else texts
+    if diagnoses and any(diagnoses) and not matches(data.columns.label, "diagnosis"):
+        columns[titles.get("diagnosis", "diagnosis")] = [*diagnoses]
+
+    def origin(name: str, index: int) -> str:
+        return sources[column_key(name)][index].where if column_key(name) in sources else ""
+
+    return Table.gather(tables[0].path, len(scans), columns, tables, origin)
+
+
+def _source(scan: Scan, key: str, nearby: bool, data: Data, task: Task) -> Row:
+    """The row that has a scan's value: its session's, a `nearby` session's, or the person's."""
+    person = scan.person
+    if scan.row.get(key):
+        return scan.row
+    if nearby and person.clock.is_real and scan.time is not None and not data.columns.time:
+        others = [
+            (abs(days), days, name)
+            for name, row in person.sessions.items()
+            if row.get(key) and name in person.clock.times
+            for days in [round(person.clock.times[name] - scan.time)]
+            if abs(days) <= (data.within_days or abs(days)) and (days <= 0 or task != "survival")
+        ]
+        if others:
+            return person.sessions[min(others)[2]]
+    return person.row
+
+
+def _age(scan: Scan, task: Task) -> str:
+    """The session's age, or the person's age at baseline plus the time since then."""
+    person, clock = scan.person.row, scan.person.clock
+    if own := scan.row.get("age"):
+        return own.removesuffix("+")  # BIDS caps ages at "89+"
+    baseline = (person.get("age") or person.get("age_bl")).removesuffix("+")
+    numbers = cells.readings(baseline)
+    if not numbers or not scan.session or (person.get("age") and task == "classification"):
+        return baseline
+    if (days := clock.since_baseline(scan.session)) is None:
+        return baseline if person.get("age") else ""
+    return f"{min(numbers.values()) + days / timeline.YEAR:.1f}"

@@ -6,21 +6,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.data import cells
 from fedad.data.imaging.files import DICOMS, PICTURES, files_of
-from fedad.data.people import some
 from fedad.data.sources import labels, tree
 from fedad.data.sources.listing import Listing, pattern
 from fedad.data.sources.names import bids_id, study_id
+from fedad.data.tables import Table
 from fedad.errors import ConfigError, DataError
+from fedad.notes import Note, some
 
 BARRED: dict[str, str] = {}
 
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[ _-]?(set|data|images)?", re.I)
 
 
-def read(data: Data) -> Listing:
+def read(data: Data, task: Task) -> Listing:
     root = tree.root_of(data)
     if data.features:
         raise ConfigError(
@@ -53,13 +54,17 @@ def read(data: Data) -> Listing:
     rows = pd.DataFrame(records, columns=["image", "subject", "site", "label"], dtype=str)
     if (rows["site"] == "").any():
         rows["site"] = ""
-    listing = Listing(root, rows, left_out=left_out)
-    if splits:
-        listing.notes.append(f"The folders {', '.join(splits)} are pooled and split anew.")
+    if data.columns.role and not splits:
+        raise DataError(f"data.columns.role needs folders such as train and test in {root}.")
+    columns = {"split": [parts[0] for parts in found]} if data.columns.role else {}
+    listing = Listing(root, rows, Table.gather(root, len(rows), columns), left_out=left_out)
+    if splits and not data.columns.role:
+        said = f"The folders {', '.join(splits)} are pooled and split anew."
+        advice = "To keep their split, add data.columns.role=split."
+        listing.notes.append(Note(f"{said} {advice}", important=True))
     if data.one_file_per_person:
-        listing.notes.append(
-            "You stated that each file is another person. If not, the test scores are too high."
-        )
+        said = "You stated that each file is another person. If not, the test scores are too high."
+        listing.notes.append(Note(said, important=True))
     return listing
 
 

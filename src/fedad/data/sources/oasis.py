@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from fedad.config.data import Data
+from fedad.config.data import Data, Task
 from fedad.console import say
-from fedad.data.feature_columns import read_features
 from fedad.data.sources import tree
 from fedad.data.sources.listing import Listing
 from fedad.data.tables import SUFFIXES, Table, column_key, read_table
 from fedad.errors import DataError
+from fedad.notes import Note
 
 BARRED = {"CDR": "the label", "ID": "an ID"}
 
@@ -26,10 +27,10 @@ _KINDS = {
     "grey-matter map": r"^mwc1",
 }
 _LABELS = {0.0: "CDR0", 0.5: "CDR0.5", 1.0: "CDR1+", 2.0: "CDR1+", 3.0: "CDR1+"}
-_COLUMNS = {"sex": "M/F", "education": "Educ"}
+_COLUMNS = {"m/f": "sex", "educ": "education"}
 
 
-def read(data: Data) -> Listing:
+def read(data: Data, task: Task) -> Listing:
     root = tree.root_of(data) if data.root else _download()
     kind, images, seen, found = _find(root)
     table = read_table(tree.table_of(data) or _table(root, found), ["ID", "CDR", "Age", "M/F"])
@@ -43,8 +44,7 @@ def read(data: Data) -> Listing:
     torn = facts["scan"][facts["scan"].duplicated(keep=False) & (facts["scan"] != "")]
     wrong += [(row, "has no ID") for row in scans.index[scans == ""]]
     wrong += [(row, f"{scan} has conflicting rows") for row, scan in torn.items()]
-    features, unreadable = _features(table, data)
-    table.refuse(problems + wrong + unreadable)
+    table.refuse(problems + wrong)
 
     listed = facts[facts["scan"].isin(list(images))]
     rows = pd.DataFrame(
@@ -55,7 +55,8 @@ def read(data: Data) -> Listing:
             "label": listed["rating"].map(_LABELS).fillna(""),
         }
     )
-    listing = Listing(root, rows, features, notes=[f"Each image is OASIS-1's {kind}."])
+    notes = [Note(f"Each image is OASIS-1's {kind}.")]
+    listing = Listing(root, rows, _with_plain_names(table, data), notes=notes)
     for scan in sorted({*facts["scan"], *seen} - set(listed["scan"])):
         reason = f"no {kind}" if scan in seen else "listed but not in the folder"
         if scan in images:
@@ -63,7 +64,10 @@ def read(data: Data) -> Listing:
         listing.left_out.append((images.get(scan, scan), reason))
     reasons = pd.Series("", index=rows.index, dtype=str)
     reasons[listed["age"] < (data.min_age or 0)] = f"younger than data.min_age={data.min_age}"
-    reasons[rows["label"] == ""] = "no label: its CDR is empty"
+    if task == "classification":
+        reasons[rows["label"] == ""] = "no label: its CDR is empty"
+    else:
+        del rows["label"]
     listing.leave_out(reasons)
     return listing
 
@@ -103,14 +107,16 @@ def _table(root: Path, found: list[Path]) -> Path:
     return named[0]
 
 
-def _features(table: Table, data: Data) -> tuple[pd.DataFrame, list[tuple[int, str]]]:
-    def titles(names: tuple[str, ...]) -> list[str]:
-        return [name if name in table else _COLUMNS.get(column_key(name), name) for name in names]
-
-    features, problems = read_features(
-        table, titles(data.features), titles(data.categorical), data.missing
-    )
-    return features.set_axis(list(data.features), axis="columns"), problems
+def _with_plain_names(table: Table, data: Data) -> Table:
+    """`M/F` is `sex` and `Educ` is `education`. The settings may use either name."""
+    header, columns = [*table.header], [*table.columns]
+    for position, title in enumerate(table.header):
+        if (plain := _COLUMNS.get(column_key(title))) and plain not in table:
+            header[position] = plain
+            if column_key(title) in map(column_key, data.column_names):
+                header.append(title)
+                columns.append(columns[position])
+    return replace(table, header=header, columns=columns)
 
 
 def _download() -> Path:

@@ -9,6 +9,7 @@ from fedad.data import tables
 from fedad.data.imaging import files
 from fedad.errors import ConfigError, DataError
 
+MAX_DEPTH = 100
 NIFTI = (".nii", ".nii.gz")
 # An Analyze pair is listed once, by its header.
 VOLUMES = tuple(ending for ending in files.VOLUMES if not ending.startswith(".img"))
@@ -45,6 +46,10 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
     for top, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(top)
+        if len(below := here.relative_to(root).parts) > MAX_DEPTH:
+            raise DataError(
+                f"{root / below[0]} has folders more than {MAX_DEPTH} deep, which is the limit."
+            )
         if here != root and any(marks.issubset(names) for marks in _OUTPUTS):
             folders.clear()
             continue
