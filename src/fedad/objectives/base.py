@@ -1,6 +1,7 @@
 """The interface between a task and the engine, which has no branch on the task."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
@@ -10,6 +11,20 @@ from torch import Tensor
 from fedad.data.manifest import Manifest
 
 Statistics = Mapping[str, np.ndarray]  # arrays that can be added up over sites
+
+
+@dataclass(frozen=True)
+class HeldOutMoments:
+    """How a ridge fit's scores go with `Objective.ridge_targets`, on people it was not fitted to.
+
+    A score estimates a target's distance from `target_mean`. People count by their weights.
+    """
+
+    people: float
+    target_mean: np.ndarray
+    target_covariance: np.ndarray
+    score_covariance: np.ndarray
+    cross_covariance: np.ndarray  # a row per score, a column per target
 
 
 class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
@@ -31,7 +46,7 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
         raise NotImplementedError
 
     def strata(self, targets: np.ndarray) -> np.ndarray | None:
-        """The groups that oversampling evens out, if the task has any."""
+        """The groups that oversampling evens out, numbered below `width`, if the task has any."""
         return None
 
     def describe(self, targets: np.ndarray) -> Statistics:
@@ -60,6 +75,14 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         """The predictions as columns of a table."""
+        raise NotImplementedError
+
+    def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
+        """What `agg=ridge` regresses on: float64, shaped (scans, any fixed number)."""
+        raise NotImplementedError
+
+    def calibrate(self, moments: HeldOutMoments) -> tuple[np.ndarray, np.ndarray]:
+        """The matrix and the bias of the map from a ridge fit's scores to the head's outputs."""
         raise NotImplementedError
 
     def pool_slices(self, outputs: Tensor, scans: int) -> np.ndarray:

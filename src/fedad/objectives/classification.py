@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedad.data.manifest import Manifest
-from fedad.objectives.base import Objective, Statistics
+from fedad.objectives.base import HeldOutMoments, Objective, Statistics
 from fedad.results import metrics
 
 # An AUC needs ranks, and ranks cannot be summed. Counts in narrow bins of the log-odds can.
 _BINS, _LARGEST_LOG_ODDS = 4096, 12.0
+_FLATTEST = 0.01  # the spread of the logits of a ridge fit that predicts nothing
 
 
 class Classification(Objective, frozen=True):
@@ -67,6 +68,29 @@ class Classification(Objective, frozen=True):
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         each = {f"p_{name}": p for name, p in zip(self.classes, predictions.T, strict=True)}
         return {"predicted": np.array(self.classes)[predictions.argmax(axis=1)], **each}
+
+    def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
+        return np.eye(self.width)[targets]
+
+    def calibrate(self, moments: HeldOutMoments) -> tuple[np.ndarray, np.ndarray]:
+        """Linear discriminant analysis of the held-out scores, with one slope for all classes.
+
+        A class's score over its share is its logit, up to that slope. The slope is the one at
+        which the logits' variance within classes equals their mean lead for the true class, as
+        it does for calibrated Gaussian logits.
+        """
+        shares = moments.target_mean
+        inverse = np.divide(1, shares, out=np.zeros_like(shares), where=shares > 0)
+        class_means = moments.cross_covariance * inverse  # a column per class
+        variance = moments.score_covariance.diagonal() @ inverse
+        slope = 0.0
+        if variance > 1e-20:
+            # One more person's worth of variance keeps a few well separated ones from certainty.
+            within = variance - inverse @ class_means**2 @ shares + variance / moments.people
+            # A model that did no better than chance keeps its ranking, and says next to nothing.
+            slope = max(np.trace(class_means) / within, _FLATTEST / np.sqrt(variance))
+        prior = np.log(np.where(shares > 0, shares, 0.5 / (moments.people + self.width)))
+        return np.diag(slope * inverse), prior - slope * inverse * class_means.diagonal() / 2
 
 
 @np.errstate(divide="ignore")

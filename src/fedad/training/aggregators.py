@@ -163,9 +163,17 @@ class FedBN(Aggregator):
         return update, {name: tensor for name, tensor in weights.items() if name in context.norms}
 
 
+@dataclass(frozen=True)
+class Ridge(Aggregator):
+    """Fanì et al. 2024. The driver solves for the head in one round, and calls no hook."""
+
+    penalty: Positive | None
+    dimensions: Annotated[int, Meta(ge=1, le=4096)]
+
+
 BY_NAME: dict[str, Any] = {
     kind.__name__.lower(): kind
-    for kind in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedNova, Scaffold, FedBN)
+    for kind in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedNova, Scaffold, FedBN, Ridge)
 }
 
 

@@ -16,7 +16,7 @@ from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed, under
 from fedad.objectives import AnyObjective
 from fedad.seeds import derive_seed, generator, random_bits
-from fedad.training import requests, table_sums
+from fedad.training import requests, ridge, table_sums
 from fedad.training.aggregator import Aggregator, ServerContext
 from fedad.training.hardware import Hardware
 from fedad.training.inputs import standardization
@@ -74,6 +74,8 @@ class Driver:
         # SplitFed v2 has one server half, which is passed on rather than averaged.
         v2 = recipe.cut.splitfed == "v2"
         self.averaged = tuple((self.model.client if v2 else self.model).parameters)
+        if recipe.is_closed_form:
+            ridge.check_size(network)
         backend.build(requests.Build(self.objective, self.encoder), self.model)
         if backbone.networks and backbone.standardize:
             constants = standardization(backend.total(requests.DescribeFeatures(), {}))
@@ -86,11 +88,29 @@ class Driver:
 
     def finished(self, state: State) -> bool:
         patience = self.settings.patience or math.inf
-        return state.round >= self.settings.rounds or state.round - state.best_round >= patience
+        rounds = 1 if self.recipe.is_closed_form else self.settings.rounds
+        return state.round >= rounds or state.round - state.best_round >= patience
 
     def advance(self, state: State) -> State:
         """Run one round: the clients train, the server combines their sum, and all validate."""
-        started, request = time.perf_counter(), self._train_request(state)
+        started, number = time.perf_counter(), state.round + 1
+        state, found = self._solve(state) if self.recipe.is_closed_form else self._train(state)
+        scores = self.evaluate("val", state.weights, number)
+        row = {
+            "round": number,
+            "train_loss": found["train_loss"],
+            "val_loss": scores["loss"],
+            "seconds": time.perf_counter() - started,
+            **{f"val_{measure}": value for measure, value in scores.items()},
+            "bytes_sent": sum(found[name] for name in _TRAFFIC),
+            **found,
+        }
+        history = (*state.history, row)
+        return replace(state, history=history, best_round=self._best_round(history))
+
+    def _train(self, state: State) -> tuple[State, dict[str, Any]]:
+        """The state after a round of local steps, and what its row of the history says of them."""
+        request = self._train_request(state)
         aggregator = self.recipe.aggregator
         parameters = {name: state.weights[name] for name in self.averaged}
         context = ServerContext(parameters, state.server_state, round=request.round)
@@ -100,21 +120,25 @@ class Driver:
         absent = [client for client in request.seeds if client in self.backend.lost]
 
         weights, server_state = combine(aggregator, context, total, state.weights)
-        scores = self.evaluate("val", weights, request.round)
-        row = {
-            "round": request.round,
+        # A harmonic mean, which the client that overflowed most dominates.
+        loss_scale = state.loss_scale * (total["clients"] / total["loss_scale_drop"]).item()
+        return replace(state, weights=weights, loss_scale=loss_scale, server_state=server_state), {
             "train_loss": (total["loss"] / total["scans"]).item(),
-            "val_loss": scores["loss"],
-            "seconds": time.perf_counter() - started,
-            **{f"val_{measure}": value for measure, value in scores.items()},
-            "bytes_sent": round(sum(total[name].item() for name in _TRAFFIC)),
             **{name: round(total[name].item()) for name in _TRAFFIC},
             "absent": ";".join(absent),
         }
-        history = (*state.history, row)
-        # A harmonic mean, which the client that overflowed most dominates.
-        loss_scale = state.loss_scale * (total["clients"] / total["loss_scale_drop"]).item()
-        return State(weights, loss_scale, server_state, history, self._best_round(history))
+
+    def _solve(self, state: State) -> tuple[State, dict[str, Any]]:
+        """`_train` for `agg=ridge`, which takes no steps and so has no training loss."""
+        backend = self.backend
+        fit = ridge.fit(self.model.network, self.objective, self.recipe, backend)
+        return replace(state, weights=fit.weights), {
+            "train_loss": None,
+            **dict.fromkeys(_TRAFFIC, 0),
+            "bytes_model": fit.traffic * len(backend.clients),
+            "absent": ";".join(client for client in backend.clients if client in backend.lost),
+            **{f"penalty_{block}": value for block, value in fit.penalties.items()},
+        }
 
     def evaluate(self, role: Role, weights: Tensors, number: int) -> dict[str, float | None]:
         """The scores of round `number`'s model on all the sites' scans of a role together."""

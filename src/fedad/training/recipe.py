@@ -8,7 +8,7 @@ import msgspec
 from torch import Tensor
 
 from fedad import plugins
-from fedad.config import Config
+from fedad.config import STAGES, Config
 from fedad.config.schema import Augment
 from fedad.errors import ConfigError
 from fedad.models.settings import ModelSettings
@@ -33,6 +33,18 @@ class Recipe:
     aggregator: Aggregator
     loss: Loss | None = None  # None is the objective's own
     has_user_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.is_closed_form and (needed := _missing_for_ridge(self)):
+            raise ConfigError(
+                "agg=ridge fits a linear model to fixed features of all the clients at once, "
+                f"so it needs {' '.join(needed)}"
+            )
+
+    @property
+    def is_closed_form(self) -> bool:
+        """Whether the head is solved for in one round, rather than trained in steps."""
+        return isinstance(self.aggregator, aggregators.Ridge)
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -76,6 +88,22 @@ def build_aggregator(agg: Mapping[str, Any]) -> Aggregator:
         return msgspec.convert(settings, kind)
     except msgspec.ValidationError as error:
         raise ConfigError(f"agg={name}: {error}".replace("$.", "agg.")) from None
+
+
+def _missing_for_ridge(recipe: Recipe) -> list[str]:
+    backbone = recipe.model.backbone
+    images, table = bool(backbone.networks), backbone.reads_table
+    unmet = {
+        "backbone.freeze=stage4": images and backbone.frozen != STAGES,
+        "augment.enabled=false": images and recipe.augment.enabled,
+        "split=none": recipe.cut.split != "none",
+        "backbone.table.hidden=[]": table and backbone.table.hidden,
+        "backbone.fusion=sum": table and backbone.fusion != "sum",
+        "fraction=1": recipe.rounds.fraction < 1,
+        "weighting=size": recipe.rounds.weighting != "size",
+        "loss=null": recipe.loss is not None,
+    }
+    return [setting for setting, found in unmet.items() if found]
 
 
 def _build_loss(loss: Mapping[str, Any]) -> Loss:

@@ -59,6 +59,21 @@ class Train(Request, frozen=True):
     keep: tuple[int, ...]  # earlier rounds whose client state may be asked for again
 
 
+class CountPeople(Request, frozen=True):
+    """For `agg=ridge`: count the training people of each stratum, and their samples."""
+
+
+class SumSketches(Request, frozen=True):
+    """For `agg=ridge`: sum X'X times the random directions that come for each wide input."""
+
+
+class SumProducts(Request, frozen=True):
+    """For `agg=ridge`: sum X'X and X'Y by fold. It comes with a basis for each wide input."""
+
+    seed: int
+    stratum_weights: list[float]
+
+
 class Evaluate(Request, frozen=True):
     """Sum the objective's statistics for the model after `round`. It comes with `weights/`."""
 
@@ -66,7 +81,10 @@ class Evaluate(Request, frozen=True):
     round: int
 
 
-AnyRequest = Describe | DescribeSpread | DescribeFeatures | SetConstants | Train | Evaluate
+RidgeRequest = CountPeople | SumSketches | SumProducts
+AnyRequest = (
+    Describe | DescribeSpread | DescribeFeatures | SetConstants | Train | RidgeRequest | Evaluate
+)
 
 
 class Backend(Protocol):

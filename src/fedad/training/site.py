@@ -26,6 +26,7 @@ from fedad.training.hardware import Hardware
 from fedad.training.inputs import Inputs
 from fedad.training.learner import Learner
 from fedad.training.recipe import Recipe
+from fedad.training.ridge_sums import RidgeSums
 from fedad.training.server_half import Link
 from fedad.training.stacked import StackedClients
 from fedad.training.sums import Sums
@@ -77,6 +78,11 @@ class Site:
                 device = self.hardware.device
                 with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
                     return self._train(request, tensors)
+            case requests.CountPeople() | requests.SumSketches() | requests.SumProducts():
+                subjects = self.dataset.manifest.rows["subject"].to_numpy()
+                return RidgeSums(
+                    self.inputs, self.model.network, self.objective, subjects, self.training_rows
+                ).answer(request, tensors)
             case requests.Evaluate():
                 return self._evaluate(request, tensors)
 
