@@ -31,6 +31,7 @@ _NAMES = {
     "fedyogi": "FedYogi",
     "fedadam": "FedAdam",
     "fedbn": "FedBN",
+    "ridge": "Ridge",
     "scaffold": "SCAFFOLD",
     "iid": "IID",
     "dirichlet": "Dirichlet",
