@@ -212,14 +212,14 @@ def _judge(head: sitk.Image, linear: Any, warp: sitk.Transform) -> tuple[str, ..
     scales = np.linalg.svd(np.reshape(linear.GetMatrix(), (3, 3)), compute_uv=False)
     seen = sitk.GetArrayFromImage(_onto_template(head * 0 + 1, linear)).T
     covered, match = seen[_brain_values()].mean(), _match(head, warp)
+    smallest, largest = _PLAUSIBLE_SCALE
+    # The texts hold no figure of one scan, so that all scans with a fault share one note.
     faults = {
-        f"its correlation with the template is {match:.2f}, below {_POOR_MATCH}": (
-            match < _POOR_MATCH
+        f"the correlation with the template is below {_POOR_MATCH}": match < _POOR_MATCH,
+        f"the brain is not {smallest} to {largest} times the template's size": (
+            scales.min() < smallest or scales.max() > largest
         ),
-        f"it is {scales.min():.2f} to {scales.max():.2f} times the template's size": (
-            scales.min() < _PLAUSIBLE_SCALE[0] or scales.max() > _PLAUSIBLE_SCALE[1]
-        ),
-        f"it covers only {covered:.0%} of the brain": covered < _LEAST_COVERED,
+        f"under {_LEAST_COVERED:.0%} of the brain is covered": covered < _LEAST_COVERED,
     }
     found = "; ".join(fault for fault, present in faults.items() if present)
     return (f"{POOR_REGISTRATION} ({found})",) if found else ()
