@@ -30,6 +30,7 @@ _CLASS_INTERNALS = frozenset(
         "__annotations_cache__",
     ]
 )
+_CONSTANTS = (str, int, float, tuple, type, FunctionType)
 # The source of each of the user's modules, as this process last loaded it.
 _loaded: dict[Path, bytes] = {}
 
@@ -215,9 +216,9 @@ class _Describer:
                 cells.append(cell.cell_contents)
         if library:  # a decorator's wrapper may hold the user's function
             return [*code, cells]
-        # A module's constants are in its digest. A notebook or a script has none to stand for them.
-        unfiled = module == "__main__" or _find(module) is None
-        used = _globals(value.__code__, value.__globals__) if unfiled else None
+        used = _globals(value.__code__, value.__globals__)
+        if module != "__main__":  # a module's lists and tensors come from its source, or are caches
+            used = {key: item for key, item in used.items() if isinstance(item, _CONSTANTS)}
         return [*code, cells, value.__code__, value.__defaults__, value.__kwdefaults__, used]
 
 

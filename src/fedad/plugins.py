@@ -22,6 +22,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 # imported has the target object:NAME:STRUCTURE:CONTENT, whose last two parts are digests.
 objects: dict[str, Any] = {}
 _OBJECT = "object:"
+_module_digest = cache(fingerprint.module_digest)
 
 
 def instantiate(key: str, target: str, kwargs: Mapping[str, Any] | None = None) -> Any:
@@ -111,14 +112,21 @@ def code_digest(settings: Mapping[str, Any]) -> str | None:
         elif target.startswith("__main__."):
             digests.append(fingerprint.object_digest(_locate(key, target)))
         else:
+            _locate(key, target)
+            digests.append(_module_digest(target))
+    return fingerprint.object_digest(digests) if digests else None
+
+
+def reload_edited(settings: Mapping[str, Any]) -> None:
+    """Catch up with edits to the modules that the settings name. Edits after this do not count."""
+    for key, target in user_targets(settings).items():
+        if not target.startswith(_OBJECT):
             _make_importable()
+            _module_digest.cache_clear()
             try:
                 fingerprint.reload_edited(target)
             except Exception as error:
-                raise ConfigError(f"{key}._target_={target}: {error!r}") from error
-            _locate(key, target)
-            digests.append(fingerprint.module_digest(target))
-    return fingerprint.object_digest(digests) if digests else None
+                raise ConfigError(f"{key}={target}: {error!r}") from error
 
 
 def unimportable(settings: Mapping[str, Any]) -> dict[str, Any]:

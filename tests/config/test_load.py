@@ -3,11 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from fedad.config import load
+from fedad.config import from_stored, identity, load
 from fedad.config.load import load_sweep
 from fedad.errors import ConfigError
 
@@ -18,6 +19,14 @@ from fedad.errors import ConfigError
         ("clints=3", "Did you mean clients?"),
         ("+typo=1", "typo is not a setting"),
         ("++data.roott=x", "Did you mean data.root?"),
+        ("optimizer=adm", "Did you mean optimizer=adam?"),
+        ("backbone=hybird", "Did you mean backbone=hybrid?"),
+        ("backbone=custom", "add backbone._target_="),
+        ("backbone=resnet18 backbone._target_=a.b", "of backbone=custom, not of backbone=resnet18"),
+        ("+backbone.depth=3", "backbone.depth is not a setting"),
+        ("loss.gamma=2", "loss.gamma is not a setting"),
+        ("momentum=0.9", "optimizer=sgd"),
+        ("folds=3 fold=3", "from 0 to 2"),
         ("mu=1", "Did you mean agg.mu?"),
         ("learning_rate=1", "Did you mean lr?"),
         ("agg=fedprx", "Did you mean agg=fedprox?"),
@@ -62,9 +71,79 @@ def test_a_mistake_is_explained(typed, expected):
 def test_any_path_arrives_as_typed():
     rng = random.Random(0)
     for _ in range(15):
-        path = "d" + "".join(rng.choices("ab é漢,=~'\"\\/()[]{}:#*1.", k=10))
+        path = "d" + "".join(
+            rng.choices([*"ab é漢,=~'\"\\/()[]{}:#*1.", "${", "${lr}", "\\${"], k=10)
+        )
         assert load([f"output_dir={path}"]).output_dir == path
         assert load_sweep([], {"cache_dir": path}).points[0].config.cache_dir == path
+
+
+@pytest.mark.parametrize("text", ["${seed}", "${oc.env:HOME}/x", "a${", "\\${seed}", "a\\\\${b}c"])
+def test_typed_text_is_never_interpolated(text):
+    keys = ("data.root", "data.columns.label", "data.features", "output_dir", "data.folder")
+    typed = {key: text if key != "data.folder" else f"/{text}" for key in keys}
+    words = [f"{key}={value}" for key, value in typed.items()]
+    custom = ["data._target_=my.source"]
+    for config in (load([*custom, *words]), load(custom, typed)):
+        data = config.data
+        assert {data.root, data.columns.label, *data.features, config.output_dir} == {text}
+        assert data.args == {"folder": f"/{text}"}
+
+
+def test_numbers_and_presets_may_interpolate(preset):
+    files = preset(GLOBAL + "output_dir: ${data.root}/runs-${seed}")
+    config = load([*files, "data=folder", "data.root=${x}", "seed=3", "table_lr=${lr}"])
+    assert (config.output_dir, config.table_lr) == ("${x}/runs-3", config.lr)
+
+
+@pytest.mark.parametrize(
+    ("typed", "rates"),
+    [
+        ("optimizer=adamw", (1e-4, None)),
+        ("agg=scaffold", (0.01, 0.05)),
+        ("backbone=mlp", (1e-3, None)),
+        ("backbone=mlp optimizer=sgd", (0.05, None)),
+        ("data=covid_cxr", (0.015, 0.5)),
+        ("data=covid_cxr optimizer=adamw", (1e-3, 3e-3)),
+        ("data=covid_cxr backbone=mlp", (0.5, None)),
+        ("data=covid_cxr backbone=mlp backbone.weights=none", (3e-3, None)),
+        ("data=covid_cxr backbone.weights=none backbone.freeze=stage4", (0.015, 0.5)),
+    ],
+)
+def test_the_default_rates_follow_the_optimizer_the_model_and_the_source(typed, rates):
+    config = load(typed.split())
+    assert (config.lr, config.table_lr) == rates
+
+
+def test_a_setting_at_its_default_is_no_part_of_the_identity():
+    config = load()
+    stored = msgspec.to_builtins(config)
+    for later in ("folds", "momentum", "select", "loss", "roles_from", "test_site"):
+        del stored[later]
+        assert later not in identity(config)
+    assert from_stored(stored) == config
+    assert identity(load(["folds=3"]))["folds"] == 3
+
+
+def test_a_target_takes_settings_of_any_type():
+    typed = "backbone._target_=my.net +backbone.depth=3 backbone.act={_target_:my.Act,p:0.5}"
+    more = ["backbone.sizes=[8,16]", "backbone.args.dropout=0.1", "backbone.note=été à Paris"]
+    config = load([*typed.split(), *more, "agg=custom", "agg._target_=my.Agg", "agg.mode=soft"])
+    assert (config.backbone.name, config.backbone.target) == ("custom", "my.net")
+    assert config.backbone.args == {
+        "depth": 3,
+        "act": {"_target_": "my.Act", "p": 0.5},
+        "sizes": [8, 16],
+        "dropout": 0.1,
+        "note": "été à Paris",
+    }
+    assert config.agg == {"name": "custom", "_target_": "my.Agg", "mode": "soft"}
+
+
+def test_glob_leaves_out_the_template():
+    names = {point.config.agg["name"] for point in load_sweep(["agg=glob(*)"]).points}
+    assert {"fedavg", "scaffold"} <= names
+    assert "custom" not in names
 
 
 def test_text_stays_text():

@@ -7,18 +7,31 @@ from fedad.errors import RunError
 from fedad.sweeps.launch import Status, Worker, _on_workers
 
 TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
+LOSS = """
+from torch.nn.functional import cross_entropy
+
+def twice(outputs, targets):
+    return 2 * cross_entropy(outputs, targets)
+"""
 
 
 def test_joblib_workers_give_the_runs_of_a_plain_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    launcher = ["hydra/launcher=joblib", "+hydra.job.env_set.UNUSED=a", "output_dir=my runs, é"]
-    launched = fedad.sweep(*TINY, *launcher, seed=[0, 1])
-    plain = fedad.sweep(*TINY, seed=[0, 1])
+    launcher = ["hydra/launcher=joblib", "+hydra.job.env_set.UNUSED=a", "output_dir=my ${runs}, é"]
+    (tmp_path / "launched_loss.py").write_text(LOSS)
+
+    class Local(fedad.Aggregator):
+        def server_update(self, mean, context):
+            return {name: 0.9 * mean[name] for name in context.weights}, {}
+
+    settings = {"seed": [0, 1], "agg": Local(), "loss": {"_target_": "launched_loss.twice"}}
+    launched = fedad.sweep(*TINY, *launcher, **settings)
+    plain = fedad.sweep(*TINY, **settings)
     for one, other in zip(launched, plain, strict=True):
         assert one.path.name == other.path.name
         assert one.predictions["p_AD"].tolist() == pytest.approx(other.predictions["p_AD"].tolist())
         assert (one.path / "train.log").read_text()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["my runs, é", "runs"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["my ${runs}, é", "runs"]
 
 
 class Pool:
@@ -43,7 +56,7 @@ class Pool:
 
 @pytest.fixture
 def worker(tmp_path):
-    job = SimpleNamespace(name="job", point=SimpleNamespace(overrides=()))
+    job = SimpleNamespace(name="job")
     return Worker([job] * 5, tmp_path, tmp_path)
 
 

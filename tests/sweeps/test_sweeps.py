@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import shutil
 import weakref
 from contextlib import redirect_stdout
 
@@ -10,6 +11,7 @@ import fedad
 from fedad import pipeline
 from fedad.cli import main
 from fedad.console import console
+from fedad.data import sources
 from fedad.errors import RunError
 
 TINY = ["backbone=mlp", "rounds=2", "data.people=60"]
@@ -30,11 +32,11 @@ def trained(monkeypatch):
     seeds, run = Seeds(), pipeline.run
     seeds.failing = {}
 
-    def spy(config):
+    def spy(config, dataset):
         seeds.append(config.seed)
         if config.seed in seeds.failing:
             raise seeds.failing[config.seed]
-        return run(config)
+        return run(config, dataset)
 
     monkeypatch.setattr(pipeline, "run", spy)
     return seeds
@@ -77,7 +79,7 @@ def test_ctrl_c_stops_the_sweep(trained):
 def test_a_closed_pipe_stops_the_sweep_and_fails_no_job(monkeypatch):
     reader, writer = os.pipe()
     run = pipeline.run
-    monkeypatch.setattr(pipeline, "run", lambda config: os.close(reader) or run(config))
+    monkeypatch.setattr(pipeline, "run", lambda *args: os.close(reader) or run(*args))
     monkeypatch.setattr(console, "quiet", False)  # restored afterwards: a closed pipe sets it
     with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe), pytest.raises(SystemExit):
         fedad.sweep(*TINY, seed=[0, 1])
@@ -97,9 +99,32 @@ def test_equal_jobs_run_once(trained):
 
 
 def test_a_job_whose_data_changed_after_the_check_fails(monkeypatch, tmp_path):
-    monkeypatch.setattr(pipeline, "run", lambda config: fedad.Run(tmp_path / "another"))
+    folders = iter([tmp_path / "checked", tmp_path / "another"])
+    monkeypatch.setattr(pipeline, "locate", lambda *args: next(folders))
     with pytest.raises(RunError, match="differ from those that the sweep checked"):
         fedad.sweep(*TINY)
+
+
+def test_the_data_is_read_once(monkeypatch):
+    reads, read = [], sources.read
+    monkeypatch.setattr(sources, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
+    runs = fedad.sweep(*TINY, seed=[0, 1], agg=["fedavg", "fedprox"])
+    assert len(reads) == 1
+    alone = fedad.train(*TINY, seed=1, agg="fedprox", output_dir="alone")
+    assert alone.path.name == runs[-1].path.name
+    assert alone.predictions.equals(runs[-1].predictions)
+
+
+def test_damaged_runs_are_redone_and_stop_no_other_job(trained):
+    folders = [run.path for run in fedad.sweep(*TINY, seed=range(4))]
+    shutil.rmtree(folders[0])
+    folders[0].write_text("a file in the folder's place")
+    (folders[1] / "result.json").write_text("")
+    (folders[2] / "model.safetensors").unlink()
+    with pytest.raises(RunError, match="1 of 4 jobs failed:\n  seed=0"):
+        fedad.sweep(*TINY, seed=range(4))
+    assert trained[4:] == [1, 2]
+    assert all(fedad.Run(folder).complete for folder in folders[1:])
 
 
 def test_a_failed_job_leaves_nothing_in_memory(monkeypatch):
@@ -108,7 +133,7 @@ def test_a_failed_job_leaves_nothing_in_memory(monkeypatch):
 
     models, alive = [], []
 
-    def run(config):
+    def run(config, dataset):
         alive.append(sum(model() is not None for model in models))
         model = Model()
         model.cycle = model

@@ -1,6 +1,7 @@
 """From composed settings to a checked `Config`, or to a message that names the key at fault."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from fedad.config import keys
 from fedad.config.schema import Config
 from fedad.config.suggest import did_you_mean
 from fedad.errors import ConfigError, DataError
-from fedad.plugins import CONF
+from fedad.plugins import CONF, reload_edited
 
 
 def parse(composed: dict[str, Any]) -> Config:
@@ -21,10 +22,7 @@ def parse(composed: dict[str, Any]) -> Config:
     settings = _without_tables(composed)
     try:
         _collect_args(composed)
-        tree = OmegaConf.create(composed)
-        settings = _without_tables(
-            OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
-        )
+        settings = _without_tables(composed | _resolved(composed))
         _tidy(settings)
         config = msgspec.convert(settings, Config)
     except MissingMandatoryValue as error:
@@ -37,6 +35,7 @@ def parse(composed: dict[str, Any]) -> Config:
         _find_fault(settings)
         raise ConfigError(f"The settings are not valid: {error}") from None
     config.check()
+    reload_edited(settings)
     return config
 
 
@@ -59,7 +58,16 @@ def check_output_dir(config: Config) -> None:
         raise ConfigError(f"output_dir={output} cannot be a folder, because {file} is a file.")
 
 
-def _without_tables(settings: Any) -> dict[str, Any]:
+def _resolved(settings: Mapping[str, Any]) -> Any:
+    """The entries with a `${...}` or `???`, and those they name. OmegaConf is slow on all."""
+    texts = {key: repr(value) for key, value in settings.items()}
+    unresolved = {key: text for key, text in texts.items() if "${" in text or "???" in text}
+    named = set(re.findall(r"\w+", " ".join(unresolved.values())))
+    needed = {key: value for key, value in settings.items() if key in unresolved or key in named}
+    return OmegaConf.to_container(OmegaConf.create(needed), resolve=True, throw_on_missing=True)
+
+
+def _without_tables(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not str(key).startswith("_")}
 
 

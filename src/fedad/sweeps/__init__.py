@@ -9,6 +9,7 @@ from fedad import pipeline
 from fedad.config.load import Point, Sweep
 from fedad.config.validate import check_output_dir
 from fedad.console import progress, say
+from fedad.data.dataset import Loader
 from fedad.errors import FedadError, RunError
 from fedad.results.run import Run
 from fedad.results.wording import count
@@ -18,12 +19,13 @@ from fedad.training.hardware import Hardware
 
 def run(sweep: Sweep) -> list[Run]:
     """The sweep's runs, once all have finished. Otherwise a `RunError` that lists the failures."""
-    jobs = _checked(sweep)
-    missing = [job for job in jobs if Run(job.folder).status != "finished"]
+    loader = Loader()
+    jobs = check(sweep, loader)
+    missing = [job for job in jobs if not Run(job.folder).complete]
     earlier = len(jobs) - len(missing)
     say(f"{count(len(jobs), 'job')}: {earlier} finished earlier, {len(missing)} to run.")
     if sweep.launcher == "basic" or not missing:
-        errors = _in_turn(missing)
+        errors = _in_turn(missing, loader)
     else:
         from fedad.sweeps.launch import launch
 
@@ -31,11 +33,14 @@ def run(sweep: Sweep) -> list[Run]:
     return _close(jobs, {job.folder: error for job, error in zip(missing, errors, strict=True)})
 
 
-def _checked(sweep: Sweep) -> list[Job]:
+def check(sweep: Sweep, loader: Loader) -> list[Job]:
+    """A job for each distinct run. The first whose settings or data are bad raises its error."""
+    # A cluster's login node need not have the GPUs that its jobs ask for.
+    on_cluster = sweep.launcher not in ("basic", "joblib")
     jobs: dict[Path, Job] = {}
     with progress("Checking jobs", len(sweep.points)) as advance:
         for point in sweep.points:
-            job = Job(point, _check(point, elsewhere=sweep.launcher not in ("basic", "joblib")))
+            job = Job(point, _check(point, loader, on_cluster))
             first = jobs.setdefault(job.folder, job)
             if first is not job:
                 say(f"{job.name} is the same run as {first.name}, which runs once.")
@@ -43,25 +48,24 @@ def _checked(sweep: Sweep) -> list[Job]:
     return list(jobs.values())
 
 
-def _check(point: Point, elsewhere: bool) -> Path:
+def _check(point: Point, loader: Loader, on_cluster: bool) -> Path:
     try:
         check_output_dir(point.config)
-        # A cluster's login node need not have the GPUs that its jobs ask for.
-        if not elsewhere:
+        if not on_cluster:
             Hardware.choose(point.config)
-        return pipeline.locate(point.config)
+        return pipeline.locate(point.config, loader)
     except FedadError as error:
         if not point.name:
             raise
         raise type(error)(f"{error}\nIn the job: {point.name}") from None
 
 
-def _in_turn(jobs: Sequence[Job]) -> list[str | None]:
+def _in_turn(jobs: Sequence[Job], loader: Loader) -> list[str | None]:
     errors = []
     try:
         for number, job in enumerate(jobs, 1):
             say(f"\nJob {number}/{len(jobs)}: {job.name}")
-            errors.append(job.run(echo=True))
+            errors.append(job.run(loader, echo=True))
             if errors[-1]:
                 say(f"Failed: {errors[-1]}")
             if number == 1:

@@ -15,6 +15,7 @@ from filelock import FileLock
 from fedad import pipeline
 from fedad.config.load import Point
 from fedad.console import console
+from fedad.data.dataset import Loader
 from fedad.errors import FedadError, RunError
 
 
@@ -31,17 +32,18 @@ class Job:
     def log(self) -> Path:
         return self.folder / "train.log"
 
-    def run(self, echo: bool) -> str | None:
+    def run(self, loader: Loader, echo: bool) -> str | None:
         """Train, and return what went wrong, if anything."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             # A job that is launched again waits here for a copy that is still running.
             with FileLock(self.folder / ".job.lock"), _logged(self.log, echo):
-                if (made := pipeline.run(self.point.config).path) != self.folder:
+                config = self.point.config
+                if pipeline.locate(config, loader) != self.folder:
                     raise RunError(
-                        f"The job made {made} instead: its data, weights or version of fedad "
-                        "differ from those that the sweep checked."
+                        "The job's data, weights or code differ from those that the sweep checked."
                     )
+                pipeline.run(config, loader.load(config))
         except Exception as error:
             return _summary(error)
         finally:

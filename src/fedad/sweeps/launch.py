@@ -27,6 +27,7 @@ from fedad.config import identity
 from fedad.config.compose import escape
 from fedad.config.load import Sweep
 from fedad.console import say
+from fedad.data.dataset import Loader
 from fedad.errors import RunError
 from fedad.files import atomic
 from fedad.sweeps.job import Job
@@ -62,7 +63,9 @@ class Worker:
         with chdir(self.working_dir):
             sys.path += [path for path in ["", *self.import_paths] if path not in sys.path]
             plugins.objects.update(pickle.loads(self.objects))
-            error = self.jobs[number].run(echo=False)
+            job = self.jobs[number]
+            plugins.reload_edited(identity(job.point.config))  # launchers reuse their workers
+            error = job.run(Loader(), echo=False)
         self.store(number, Status("failed" if error else "finished", error))
 
     def store(self, number: int, status: Status) -> None:
