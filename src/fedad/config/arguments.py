@@ -99,7 +99,8 @@ def _values(key: str, text: str, sweep: bool) -> list[Any]:
     if keys.is_text_list(key):
         lists = _LIST.findall(text) if re.fullmatch(r"\[.*\]", text) else [text.strip("[]")]
         return [_texts(items) for items in lists]
-    if not keys.is_text(key):
+    backslashed = "\\" in text and text[0] not in "[{"  # a path, which Hydra would unescape
+    if not keys.is_text(key) and not backslashed:
         if re.fullmatch(r"\$\{.+\}", text):
             return [Interpolation(text)]
         try:
