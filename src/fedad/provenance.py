@@ -66,7 +66,7 @@ def run_folder(config: Config, data_key: str, clients: int, prefix: str = "") ->
 
 def run_identity(config: Config, data_key: str, clients: int) -> str:
     """A hash of the settings and the data. Files count by their content, wherever they lie."""
-    settings = identity(config) | {"data": data_key, "clients": clients}
+    settings: dict[str, Any] = identity(config) | {"data": data_key, "clients": clients}
     settings["backbone"]["weights"] = weights.identify(config.backbone)
     for place in ("output_dir", "cache_dir", "roles_from"):  # the roles are in the data's key
         settings.pop(place, None)

@@ -294,6 +294,15 @@ def test_a_deployed_site_gives_the_roles_of_a_simulation(settings, column):
         assert alone.rows["role"].tolist() == expected["role"].tolist()
 
 
+def test_a_number_is_stratified_by_each_sites_own_quartiles():
+    data = manifest(map(str, range(160)), ["X"] * 80 + ["Y"] * 80)
+    data = replace(data, classes=(), task="regression")
+    roles = cohort(data).rows["role"]
+    assert (roles == "test").to_numpy().reshape(8, 20).sum(axis=1).tolist() == [4] * 8
+    alone = split_site(subset(data, np.arange(80)), [""] * 80, SplitSettings(), "X")
+    assert alone.rows["role"].equals(roles[:80])
+
+
 def test_copies_chain_people_together_and_are_reported():
     subjects = ["ann", "bob", "bob", "cy", *(f"p{n}" for n in range(30))]
     data = manifest("aaab" + "ab" * 15, ["X", "X", "X", "Y"] + ["X", "Y", "Y"] * 10, subjects)

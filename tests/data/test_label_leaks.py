@@ -40,7 +40,7 @@ def test_a_feature_that_gives_the_label_is_named(feature):
 def test_a_feature_that_gives_one_class_of_several_is_named():
     labels = np.array(["CN", "MCI", "AD"])[N % 3]
     (note,) = leaks(labels, cdr=(labels == "MCI").astype(float))
-    assert "gives the class MCI (balanced accuracy 1.00)" in note
+    assert "gives the label MCI (balanced accuracy 1.00)" in note
 
 
 def test_a_rare_class_and_a_small_cohort_are_covered():

@@ -51,7 +51,7 @@ def from_run(
 ) -> tuple[np.ndarray, list[Note]]:
     """Each person's role in an earlier run, and notes. `fold` is this run's (fold, folds)."""
     run = Run(folder)
-    if run.cohort is None:
+    if (cohort := train_overlap.stored_roles(run)) is None:
         raise ConfigError(
             f"roles_from={folder} has no cohort.csv. Name the folder of one run that was not "
             "deployed, or give the roles with data.columns.role."
@@ -61,7 +61,7 @@ def from_run(
             f"fold={fold[0]} of {fold[1]} is not the split of roles_from={folder}, whose test "
             "people stay the same: use fold=null, or the run of that fold"
         )
-    known = pd.concat([run.cohort, run.inherited])
+    known = pd.concat([cohort, run.inherited])
     earlier = train_overlap.roles_in(known, rows["subject"].tolist(), fingerprints)
     codes = pd.Index([*ROLES, ""]).get_indexer(earlier)
     given = _first_role(codes, people)

@@ -45,7 +45,7 @@ def find(features: pd.DataFrame, labels: pd.Series, people: People) -> list[Note
                 scores, _scores(numbers[known], targets[:, known], numeric, shuffles)
             )
         if scores.any():
-            what = "the label" if len(classes) == 2 else f"the class {classes[scores.argmax()]}"
+            what = "the label" if len(classes) == 2 else f"the label {classes[scores.argmax()]}"
             text = (
                 f"The feature '{name}' alone all but gives {what} (balanced accuracy "
                 f"{scores.max():.2f}). If the label was derived from it, or it was recorded after "

@@ -84,7 +84,12 @@ def split_site(
 
 def people_of(manifest: Manifest, fingerprints: Sequence[str]) -> People:
     """The people that a split deals out, each with the stratum that it balances."""
-    return gather(manifest.rows.assign(label=manifest.strata), fingerprints)
+    rows = manifest.rows
+    if manifest.task == "regression":  # each site's own quartiles, which it knows when deployed
+        share = pd.Series(manifest.targets).groupby(rows["site"]).rank(method="min", pct=True)
+        quartile = np.ceil(4 * share).groupby(rows["subject"]).transform("median")
+        rows = rows.assign(label=np.ceil(quartile).astype(str))
+    return gather(rows, fingerprints)
 
 
 def subset(manifest: Manifest, rows: np.ndarray) -> Manifest:
@@ -161,7 +166,7 @@ def _leave_site_out(
     site = _find_site(str(settings.test_site), manifest.rows["site"])
     unseen = (manifest.rows["site"] == site).to_numpy()
     elsewhere = np.flatnonzero(~unseen)
-    rest, prints = subset(manifest, elsewhere), [fingerprints[row] for row in elsewhere]
+    rest, prints = subset(manifest, elsewhere), [fingerprints[row] for row in elsewhere.tolist()]
     others = _deal(rest, prints, settings, people_of(rest, prints))
     rows = others.rows.set_axis(elsewhere)
 

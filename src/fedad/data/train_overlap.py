@@ -44,16 +44,12 @@ class Met:
 
 def met_by_run(run: Run, client: str | None = None) -> Met:
     """Whom a run's model has met. An isolated `client`'s has met only its own people."""
-    start = run.result.get("warm_start")
-    parts = (
-        [Met(run.inherited, bool(start and start["known"]))] if run.inherited is not None else []
-    )
-    if start and not parts:
-        parts = [_earlier_release_start(run)]
-    if (cohort := run.cohort) is None:
+    parts = []
+    if start := run.result.get("warm_start"):
+        listed = run.inherited
+        parts = [_trace_start(run) if listed is None else Met(listed, start["known"])]
+    if (cohort := stored_roles(run)) is None:
         return _union([*parts, _unknown()])
-    if lacking := {*_COLUMNS, "client"} - set(cohort.columns):
-        raise DataError(f"The run's cohort.csv has no column {min(lacking)}: restore or remove it.")
     if client is not None and run.config.get("setting") == "isolated":
         cohort = cohort[cohort["client"] == client]
     return _union([*parts, Met(cohort.loc[cohort["role"] != "test", _COLUMNS], True)])
@@ -61,25 +57,34 @@ def met_by_run(run: Run, client: str | None = None) -> Met:
 
 def met_by_file(path: Path, cache: Path | None = None, search: Path | None = None) -> Met:
     """Whom a weights file has met: by its run's folder, the `cache`, or its twin below `search`."""
-    client, real = _owner(path), path.resolve()
-    folder = real.parents[1] if real.parent.name == "clients" else real.parent
-    found = _unknown()
+    client, content, real = _owner(path), _sha256(path), path.resolve()
+    found = [_unknown()]
     with suppress(DataError):
-        if (run := Run(folder)).status != "missing" and _is_model_of(run, real):
-            found = met_by_run(run, client)
-    if found.complete:
-        return found
-    content = _sha256(path)
+        run = Run(real.parents[1] if real.parent.name == "clients" else real.parent)
+        if run.status != "missing" and _is_model_of(run, real):
+            found.append(met_by_run(run, client))
     if cache and (record := cache / "people" / f"{content}.txt").is_file():
         with suppress(OSError, ValueError):
             stored = json.loads(record.with_name(record.read_text()).read_bytes())
-            return Met(pd.DataFrame(stored["people"], columns=_COLUMNS), stored["complete"])
-    size = path.stat().st_size
-    for run in Run.find(search) if search else ():
-        if any(f.stat().st_size == size and _sha256(f) == content for f in run.model_files):
-            with suppress(DataError):
-                return met_by_run(run, client)
-    return found
+            found.append(Met(pd.DataFrame(stored["people"], columns=_COLUMNS), stored["complete"]))
+    if search and not any(met.complete for met in found):
+        size = path.stat().st_size
+        for run in Run.find(search):
+            if any(f.stat().st_size == size and _sha256(f) == content for f in run.model_files):
+                with suppress(DataError):
+                    found.append(met_by_run(run, client))
+    return Met(_union(found).people, any(met.complete for met in found))
+
+
+def stored_roles(run: Run) -> pd.DataFrame | None:
+    """A run's `cohort.csv`, checked to say who had which role. None if the run has none."""
+    if (cohort := run.cohort) is None:
+        return None
+    if lacking := {*_COLUMNS, "client"} - set(cohort.columns):
+        raise DataError(f"The run's cohort.csv has no column {min(lacking)}: restore or remove it.")
+    if unknown := set(cohort["role"]) - set(ROLES):
+        raise DataError(f"{run.path / 'cohort.csv'} has the unknown role '{min(unknown)}'.")
+    return cohort
 
 
 def remember(run: Run, cache: Path) -> None:
@@ -149,7 +154,7 @@ def roles_in(
     ]
 
 
-def _earlier_release_start(run: Run) -> Met:
+def _trace_start(run: Run) -> Met:
     """A run of format 1 did not list the people behind its starting weights, which may remain."""
     path = user_path(run.config["backbone"]["weights"])
     unchanged = path.is_file() and run.result.get("weights") == f"sha256:{_sha256(path)}"
