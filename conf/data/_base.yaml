@@ -15,5 +15,4 @@ classes: null # the labels to keep, in order; of two, the second is the positive
 where: [] # the rows to keep, as in [view=AP|PA,age>=60]
 relabel: [] # labels to merge or rename, as in [0=normal,0.5|1=impaired]
 unlabelled: refuse # or drop
-many_classes: false # take a numeric label with many values for classes
-people: null
+many_classes: false # classify a label of many numbers; typing task=classification sets it

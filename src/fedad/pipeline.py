@@ -13,6 +13,7 @@ from fedad import provenance
 from fedad.config import Config
 from fedad.console import say
 from fedad.data import dataset as datasets
+from fedad.data import sources
 from fedad.data.dataset import Dataset
 from fedad.errors import ConfigError
 from fedad.models import model_io, weights
@@ -75,7 +76,9 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     """
     started = time.perf_counter()
     check_model(config)
-    finished = execute(config, Simulation(config, dataset or datasets.load(config), audit), started)
+    dataset = dataset or datasets.load(config)
+    config = msgspec.structs.replace(config, data=sources.resolved(config.data, dataset.manifest))
+    finished = execute(config, Simulation(config, dataset, audit), started)
     provenance.remember_people(config, finished)
     say(describe(finished))
     return finished

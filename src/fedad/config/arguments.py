@@ -63,6 +63,8 @@ class Arguments:
                 raise ConfigError(_stray(word, words))
         for key, value in _keywords(settings or {}):
             self._add_keyword(key, value)
+        if self.axes.get("task") == ["classification"]:
+            self.axes.setdefault("data.many_classes", [True])
         return self
 
     def _add_word(self, key: str, text: str) -> None:
@@ -89,7 +91,7 @@ class Arguments:
 
 def typed_keys(overrides: Sequence[str], settings: Mapping[str, Any] | None = None) -> set[str]:
     """The keys that a command sets, such as {"data", "data.root"}."""
-    return set(Arguments.read(overrides, settings).axes)
+    return set(Arguments.read(overrides, settings).axes) - {"data.many_classes"}
 
 
 def _values(key: str, text: str, sweep: bool) -> list[Any]:
@@ -157,6 +159,9 @@ def _from_python(key: str, value: Any) -> Any:
     """Plain values. Any other object becomes a `_target_` that stands for it."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Mapping) and key in ("data.where", "data.relabel"):
+        lists = {name: item if _is_many(item) else [item] for name, item in value.items()}
+        return [f"{name}={'|'.join(map(str, items))}" for name, items in lists.items()]
     if isinstance(value, Mapping):
         return {name: _from_python(f"{key}.{name}", item) for name, item in value.items()}
     if _is_many(value):

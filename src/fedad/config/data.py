@@ -10,6 +10,15 @@ from fedad.config.section import Count, Section
 
 Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr", "custom"]
 Task = Literal["classification", "regression", "survival"]
+# The settings that only some sources read. Their values are in conf/data/SOURCE.yaml.
+OWN_SETTINGS = {
+    "demo": ("people",),
+    "adni": ("visits", "description", "groups", "within_days", "site_by"),
+    "bids": ("visits", "groups", "within_days"),
+    "oasis": ("min_age",),
+    "folder": ("pattern", "one_file_per_person"),
+}
+SOURCE_SETTINGS = frozenset(name for own in OWN_SETTINGS.values() for name in own)
 
 
 class Columns(Section, frozen=True):
@@ -30,7 +39,7 @@ class Groups(Section, frozen=True):
 
 
 class Data(Section, frozen=True):
-    """A field that defaults to None belongs to some sources only, and gets its value in `conf/`."""
+    """What every source reads, and then the `SOURCE_SETTINGS`, which are None for the others."""
 
     name: Source
     root: str | None
@@ -40,13 +49,13 @@ class Data(Section, frozen=True):
     categorical: tuple[str, ...]
     missing: tuple[str | int | float, ...]
     classes: tuple[str | int | float | bool, ...] | None
-    people: Count | None
 
     where: tuple[str, ...] = ()
     relabel: tuple[str, ...] = ()
     unlabelled: Literal["refuse", "drop"] = "refuse"
     many_classes: bool = True
 
+    people: Count | None = None
     visits: Literal["all", "baseline"] | None = None
     description: str | None = None
     groups: Groups | None = None

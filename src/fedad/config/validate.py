@@ -11,6 +11,7 @@ from omegaconf import MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedad.config import keys
+from fedad.config.data import SOURCE_SETTINGS
 from fedad.config.schema import Config
 from fedad.config.suggest import did_you_mean
 from fedad.errors import ConfigError, DataError
@@ -77,6 +78,8 @@ def _collect_args(settings: dict[str, Any]) -> None:
         section = settings.get(group)
         if isinstance(section, dict) and section.get("_target_"):
             unknown = [name for name in section if f"{group}.{name}" not in keys.KEYS_AND_SECTIONS]
+            if group == "data":  # the user's source may have a setting named like a built-in one's
+                unknown += SOURCE_SETTINGS & section.keys()
             extra = {name: section.pop(name) for name in unknown}
             section["args"] = extra | section.get("args", {})
 

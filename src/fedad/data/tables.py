@@ -107,7 +107,12 @@ class Table:
     def plain_numbers(self, name: str, missing: Collection[object] = ()) -> np.ndarray | None:
         """A shortcut for `numbers(values(...))`; None unless every cell is like `-1.5` or empty."""
         texts = self.raw(name)
-        if "," in self.marks or not _PLAIN.fullmatch("".join(set(texts) - _USUAL_GAPS)):
+        joined = "".join(set(texts) - _USUAL_GAPS)
+        if self.marks == {","} and "." not in joined:
+            texts, joined = [text.replace(",", ".") for text in texts], joined.replace(",", ".")
+        elif "," in self.marks and "." in joined:
+            return None
+        if not _PLAIN.fullmatch(joined):
             return None
         try:
             numbers = np.array([np.nan if text in _USUAL_GAPS else float(text) for text in texts])

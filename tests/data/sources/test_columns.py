@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedad
 from fedad.config import load
 from fedad.data import sources
 from fedad.errors import ConfigError, DataError
@@ -79,6 +80,8 @@ def test_labels_are_merged_from_the_command_line(study, tmp_path):
     assert manifest.rows["label"].tolist() == ["normal", "impaired", "impaired"] * 10
     assert manifest.notes[1] == "Rows relabelled from 0.5 or 1 to impaired: 20."
     assert sources.read(load([*table, "data.relabel=0.5=1"]).data).classes == ("0", "1", "2")
+    choices = {"relabel": {0.5: "ill", 1: "ill"}, "where": {"label": [0, 0.5, 1]}}
+    assert sources.read(load(table, {"data": choices}).data).classes == ("0", "ill")
     with pytest.raises(DataError, match="no row has 3"):
         sources.read(load([*table, "data.relabel=3=1"]).data)
 
@@ -129,6 +132,13 @@ def test_a_pattern_names_many_columns_but_never_the_answer(study):
         study(cells, features=("days",), **settings)
 
 
+def test_a_run_stores_the_columns_that_a_pattern_found(tmp_path):
+    patterns = ["data.features=[a*]", "data.categorical=[apo*]"]
+    run = fedad.train("backbone=mlp", "data.people=30", "rounds=1", *patterns, output_dir=tmp_path)
+    stored = run.settings().data
+    assert (stored.features, stored.categorical) == (("age", "apoe4"), ("apoe4",))
+
+
 def test_a_wide_table_gives_no_warning_and_few_covariates(study):
     values = np.random.default_rng(0).normal(size=(300, N)).round(3)
     cells = {f"x{i}": column for i, column in enumerate(values)} | {"sex": ["F", "F", "M", "M"]}
@@ -160,11 +170,13 @@ def test_covariates_describe_people_and_never_identify_them(study):
     assert covariates["Sex"].fillna("?").tolist() == [*["female"] * 3, "male", "?"] * 8
 
 
-def test_a_number_is_a_target_only_for_regression(study):
+def test_a_number_is_a_target_only_for_regression(study, tmp_path):
     cells = {"label": [*range(20, 30), "30,0"]}
     with pytest.raises(DataError, match=r"11 different numbers.*task=regression"):
         study(cells)
     assert len(study(cells, classes=tuple(range(20, 31))).classes) == 11
+    table = ["data=table", f"data.table={tmp_path / 't.csv'}", "data.columns.image=null"]
+    assert len(sources.read(load([*table, "task=classification"]).data).classes) == 11
     assert len(study({"label": range(10)}).classes) == 10
     manifest = study(cells, task="regression")
     assert manifest.classes == ()

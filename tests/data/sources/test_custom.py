@@ -49,6 +49,11 @@ def test_a_frame_is_read_like_a_table(custom, tmp_path):
     assert manifest.features[:2].fillna(-1).to_numpy().tolist() == [[1.344, 71.5], [-1, 2]]
 
 
+def test_its_arguments_may_be_named_like_another_sources_settings(custom):
+    manifest = custom("read", "+data.people=12", "+data.pattern=case{}")
+    assert manifest.rows["subject"].tolist() == [f"case{i}" for i in range(12)]
+
+
 def test_its_rows_get_every_check(custom):
     with pytest.raises(DataError, match=r"row 1: .*0\.png is the same file as in row 0"):
         custom("read", "+data.twice=true")

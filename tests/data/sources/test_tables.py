@@ -219,8 +219,9 @@ def test_decimal_commas_count_in_a_comma_separated_file_too(write):
 def test_the_shortcut_for_plain_numbers_changes_no_value(write):
     rng = np.random.default_rng(0)
     pieces = ["", "NA", "-4", "-4.0", "1.344", "0.5", "+2", "1e3", "1e999", ".", "-", "1-2", "7."]
-    for _ in range(100):
-        rows = [["id", "x"], *enumerate(rng.choice(pieces, 3))]
+    pieces += ["1,344", "0,5", "1,2,3"]
+    for _ in range(300):
+        rows = [["id", "x"], *([rng.choice(["a", "7,5"]), x] for x in rng.choice(pieces, 2))]
         table = read_table(write("t.csv", rows), ["x"])
         numbers, problems = table.numbers(table.values("x", [-4]))
         if (plain := table.plain_numbers("x", [-4])) is not None:

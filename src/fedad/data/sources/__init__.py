@@ -8,8 +8,8 @@ from importlib import import_module
 
 from msgspec.structs import asdict, replace
 
-from fedad.config.data import Data, Task
-from fedad.data.feature_columns import check_features
+from fedad.config.data import OWN_SETTINGS, SOURCE_SETTINGS, Data, Task
+from fedad.data.feature_columns import check_features, matches
 from fedad.data.manifest import COLUMNS, Manifest
 from fedad.data.sources import targets
 from fedad.data.sources.assemble import assemble
@@ -52,6 +52,15 @@ def read(
     return assemble(source.read(data, task), data, task, barred, partial)
 
 
+def resolved(data: Data, manifest: Manifest) -> Data:
+    """The settings as a run stores them, with the columns that were read in place of patterns."""
+    data = replace(data, many_classes=True)
+    if not (features := tuple(manifest.features)):
+        return data
+    coded = (name for name in features if any(matches(own, name) for own in data.categorical))
+    return replace(data, features=features, categorical=tuple(coded))
+
+
 def _own_columns(data: Data, task: Task) -> dict[str, str]:
     """The columns that have a job of their own, by their usual names and by the user's."""
     jobs = {"image": "the image's name", "subject": "an ID", "label": "the label"}
@@ -72,6 +81,9 @@ def _refuse_unread(data: Data, task: Task) -> None:
         for job, name in asdict(data.columns).items()
         if name not in (job, None) and job not in named
     ]
+    foreign = SOURCE_SETTINGS.difference(OWN_SETTINGS.get(data.name, ()))
+    if given := sorted(name for name in foreign if getattr(data, name) is not None):
+        raise ConfigError(f"data.{given[0]} is not a setting of data={data.name}.")
     if data.table and data.name == "folder":
         unread.append("data.table")
     if unread:
@@ -86,5 +98,3 @@ def _refuse_unread(data: Data, task: Task) -> None:
         raise ConfigError(f"data={data.name} does not read {' or '.join(unread)}. {advice}.")
     if task == "survival" and data.name in ("folder", "oasis"):
         raise ConfigError(f"data={data.name} has no follow-up, which task=survival needs.")
-    if data.people and data.name != "demo":
-        raise ConfigError(f"data.people sizes the demo only: data={data.name} reads everybody.")
