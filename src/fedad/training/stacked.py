@@ -96,12 +96,17 @@ class StackedClients:
     def _losses(self, tensors: Tensors, batch: Tensors, parts: Tensor) -> Tensor:
         """Each client's mean loss on its batch."""
         forward = partial(functional_call, self.client.model.network, tie_weights=False)
-        inputs = {name: t for name, t in batch.items() if name not in ("targets", "person")}
-        outputs, targets, loss = (
-            vmap(forward)(tensors, (inputs,)),
-            batch["targets"],
-            self.client.loss,
-        )
+        targets, loss = batch.pop("targets"), self.client.loss
+        del batch["person"]
+
+        # Flat arguments, since vmap walks nested ones slowly.
+        def outputs_of(*values: Tensor) -> Tensor:
+            own, inputs = values[: len(tensors)], values[len(tensors) :]
+            return forward(
+                dict(zip(tensors, own, strict=True)), dict(zip(batch, inputs, strict=True))
+            )
+
+        outputs = vmap(outputs_of)(*tensors.values(), *batch.values())
         if self.pads:
             return (loss(outputs.flatten(0, 1), targets.flatten(0, 1)).view_as(parts) * parts).sum(
                 1
@@ -114,7 +119,7 @@ class _Stack(Learner):
 
     def __init__(self, single: Learner, count: int) -> None:
         def stacked(tensors: Tensors) -> Tensors:
-            return {name: t.new_empty(count, *t.shape) for name, t in tensors.items()}
+            return {n: _flipped(t.new_empty(count, *t.shape[::-1])) for n, t in tensors.items()}
 
         state = stacked(single.side.state)
         parameters = {
@@ -128,7 +133,10 @@ class _Stack(Learner):
     def begin_all(self, names: Sequence[str], seeds: np.ndarray) -> None:
         single, self.names = self.single, names
         self.request, self.broadcast = single.request, single.broadcast
-        start = {name: t.expand(len(names), *t.shape) for name, t in single.weights.items()}
+        start = {
+            name: _flipped(_flipped(t[None]).contiguous()).expand(len(names), *t.shape)
+            for name, t in single.weights.items()
+        }
         states = [single.states.by_client.get(name, {}) for name in names] if self.stateful else []
         state = {}
         if known := next(filter(None, states), None):
@@ -165,10 +173,20 @@ class _Stack(Learner):
         weights, total = torch.from_numpy(shares), {}
         for name, tensor in sent.items():
             values = tensor if tensor.is_floating_point() else tensor.double()
-            total[name] = torch.tensordot(weights.to(values), values, dims=1)
+            summed = weights.to(values)[None] @ _flipped(values).reshape(len(values), -1)
+            total[name] = _flipped(summed.view(1, *values.shape[:0:-1]))[0].contiguous()
         sums.add(self.single.total, total)
         return size_in_bytes(sent) // len(shares)
 
     def norm_of(self, grads: list[Tensor]) -> Tensor:
-        norms = [torch.linalg.vector_norm(grad.reshape(len(grad), -1), dim=1) for grad in grads]
+        norms = [torch.linalg.vector_norm(_flipped(g).reshape(len(g), -1), dim=1) for g in grads]
         return torch.linalg.vector_norm(torch.stack(norms), dim=0)
+
+
+def _flipped(stacked: Tensor) -> Tensor:
+    """Each client's axes in reverse order.
+
+    A stack lies in memory that way, since that is how a linear layer's gradient arrives: any other
+    layout would cost a copy as slow as the step.
+    """
+    return stacked if stacked.ndim < 3 else stacked.permute(0, *range(stacked.ndim - 1, 0, -1))
