@@ -93,13 +93,16 @@ def launch(sweep: Sweep, jobs: Sequence[Job]) -> list[str | None]:
     name = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     worker = Worker(jobs, folder / name, Path.cwd(), objects=_pickled_objects(jobs))
     composed.hydra.sweep.dir = escape(str(worker.folder))
+    if submitit_folder := composed.hydra.launcher.get("submitit_folder"):
+        # Hydra resolves a launcher's settings twice.
+        composed.hydra.launcher.submitit_folder = escape(escape(submitit_folder))
     no_callbacks: Any = Callback()
     context = HydraContext(config_loader=sweep.composer.loader, callbacks=no_callbacks)
     say(f"Launching with {sweep.launcher}. Each job writes train.log in its run's folder.")
     with _announcing(worker):
         launcher = Plugins.instance().instantiate_launcher(context, worker, composed)
         if sweep.launcher == "submitit_slurm":
-            _on_slurm(launcher, worker, composed.hydra.launcher.submitit_folder)
+            _on_slurm(launcher, worker, submitit_folder)
         else:
             _on_workers(launcher, worker)
     return [worker.status(number).error for number in range(len(jobs))]
