@@ -16,8 +16,8 @@ import reproduce
 
 from fedad.results.metrics import NAMES
 from fedad.results.report import Section, Study, factors
-from fedad.results.report.effects import choices
-from fedad.results.report.table import Estimate, Number, Row, Table
+from fedad.results.report.effects import Analysis
+from fedad.results.report.table import Estimate, Number, ReportTable, Row
 
 AXES = {
     "backbone.name": "backbone",
@@ -47,14 +47,14 @@ def section(study: Study) -> Section:
     return Section("Beside the paper", [caveat, quoted_values(study), table_2(study)])
 
 
-def quoted_values(study: Study) -> Table:
+def quoted_values(study: Study) -> ReportTable:
     rows: list[Row] = []
     for claim in reproduce.published("splitfed"):
         wanted = {key: int(claim[n]) if claim[n].isdigit() else claim[n] for key, n in AXES.items()}
         matches = [
-            group
-            for group in study.groups
-            if group.settings["setting"] == "federated" and wanted.items() <= group.settings.items()
+            own
+            for own in study.configurations
+            if own.settings["setting"] == "federated" and wanted.items() <= own.settings.items()
         ]
         row: Row = {"Section": claim["section"]}
         row |= {factors.title(key): factors.shown(key, value) for key, value in wanted.items()}
@@ -62,12 +62,10 @@ def quoted_values(study: Study) -> Table:
             "Metric": NAMES[claim["metric"]],
             "Published": Number(float(claim["percent"]), ".1f"),
         }
-        for group in matches:
-            value, interval, _ = group.evidence.estimate(claim["metric"])
+        for own in matches:
+            value, interval, _ = Estimate.of(own.main, claim["metric"])
             ours = Estimate(100 * value, interval and [100 * end for end in interval], ".1f")
-            rows.append(
-                row | study.cells(group) | paper | {"fedad": ours, "Notes": study.notes(group)}
-            )
+            rows.append(row | study.cells(own) | paper | {"fedad": ours, "Notes": study.notes(own)})
         if not matches:
             rows.append(row | paper | {"fedad": None, "Notes": "not run"})
     caption = (
@@ -78,16 +76,16 @@ def quoted_values(study: Study) -> Table:
     return study.table("splitfed-values", caption, rows)
 
 
-def table_2(study: Study) -> Table:
-    ours = {choice.scenario: choice for choice in choices(study)}
+def table_2(study: Study) -> ReportTable:
+    ours = {choice.scenario: choice for choice in Analysis(study).choices}
     rows: list[Row] = []
     for scenario, recommended in TABLE_2.items():
         row: Row = {"Scenario": scenario, "Published": recommended, "fedad": "not run"}
         if choice := ours.get(scenario):
-            row["fedad"] = study.label(choice.group)
-            row["Test bal. accuracy"] = choice.group.evidence.estimate("balanced_accuracy")
-            row["Clearly beats"] = f"{choice.beaten} of {choice.candidates - 1}"
-            row["Notes"] = study.notes(choice.group)
+            row["fedad"] = study.label(choice.configuration)
+            row["Test bal. accuracy"] = Estimate.of(choice.configuration.main, "balanced_accuracy")
+            row["Clearly beats"] = choice.beaten
+            row["Notes"] = study.notes(choice.configuration)
         rows.append(row)
     caption = (
         "Table 2 of Mantegazine et al. beside our choices, which are made on validation data. "

@@ -96,11 +96,20 @@ def prepare(
     return prepare(config, output=_path(output), export=export)
 
 
-def report(folder: str | PathLike[str], output: str | PathLike[str] | None = None) -> Report:
-    """Write tables, figures and one HTML page for the runs under a folder."""
+def report(
+    folder: str | PathLike[str],
+    output: str | PathLike[str] | None = None,
+    by: str | list[str] = "",
+    select: str | None = None,
+) -> Report:
+    """Write tables, figures and one HTML page for the runs under a folder.
+
+    `by` names columns whose subgroups are scored, and `select` the validation measure that ranks
+    configurations.
+    """
     from fedad.results.report import report
 
-    return report(folder, output)
+    return report(folder, output, by=by, select=select)
 
 
 def predict(

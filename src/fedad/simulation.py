@@ -76,18 +76,18 @@ class Simulation:
 
     def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
         validation, test = (self.tables[role] for role in _HELD_OUT)
-        write_table(self.folder / "validation.csv", pd.concat(validation.values()).sort_index())
+        validated = pd.concat(validation.values()).sort_index()
         if self.met is not None:
             write_table(self.folder / "inherited.csv", self.met.people)
         if None in test:
-            recorder.finish(test[None], facts)
+            recorder.finish(test[None], facts, validation=validated)
             return
         crossed = pd.concat(table.assign(trained_on=owner) for owner, table in test.items())
         lots = random_numbers(name_keys(crossed["subject"]), self.config.seed, "borrowed models")
         drawn = np.array(self.clients)[(lots * len(self.clients)).astype(int)]
         judge = np.where(crossed["client"].isin(self.clients), crossed["client"], drawn)
         own = crossed[crossed["trained_on"] == judge].drop(columns="trained_on")
-        recorder.finish(own.sort_index(), facts, crossed)
+        recorder.finish(own.sort_index(), facts, crossed, validated)
 
 
 def _rows_by_owner(setting: str, dataset: Dataset) -> dict[str | None, dict[str, ClientRows]]:

@@ -41,11 +41,15 @@ class Writer:
         stop=None,
         history=4,
         luck=None,
+        skew=None,
+        reads_place=0.0,
         **settings,
     ):
         """Write a run whose model is right more often the higher its `skill`.
 
-        Its errors are drawn from the arguments alone. Runs with the same `luck` share them.
+        Its errors are drawn from the arguments alone. Runs with the same `luck` share them. With
+        `skew`, that share of each site's people has a label of its own. `reads_place` is how much
+        the model favours that label.
         """
         name = f"run-{digest(settings, dataset, facts, split_seed)[:8]}"
         random = generator(luck or name)
@@ -54,22 +58,29 @@ class Writer:
         person = np.repeat(np.arange(people), 1 + np.arange(people) % 2)
         part = (generator(dataset, seed).permutation(people)[person] - (fold or 0)) % 5
         site = np.array(sites)[person // len(classes) % len(sites)]
+        own = person // len(classes) % len(sites) % len(classes)
+        skewed = generator(dataset, "skew").random(people)[person] < (skew or 0)
         dealt = np.array([f"client-{1 + n // 7 % settings['clients']}" for n in person])
         cohort = pd.DataFrame(
             {
                 "image": [f"{row}.png" for row in range(len(person))],
                 "subject": [f"{n:04}" for n in person],
                 "site": site,
-                "label": np.array(classes)[person % len(classes)],
+                "label": np.array(classes)[np.where(skewed, own, person % len(classes))],
                 "role": np.array(["test", "val", "train", "train", "train"])[part],
                 "client": site if settings["partition"]["name"] == "site" else dealt,
             }
         )
+        if left_out := settings.get("test_site"):
+            cohort["role"] = np.where(site == left_out, "test", np.where(part == 1, "val", "train"))
         test = cohort[cohort["role"] == "test"].drop(columns="role")
+        cohort = cohort.assign(sex=np.array(["F", "M"])[person // 2 % 2], age=60.0 + person % 29)
+
+        favoured = reads_place * np.eye(len(classes))[own[test.index]]
 
         def predict(skill):
             truth = test["label"].to_numpy(dtype=str)[:, None] == np.array(classes)
-            odds = np.exp(skill * truth + random.normal(size=truth.shape))
+            odds = np.exp(skill * truth + favoured + random.normal(size=truth.shape))
             odds /= odds.sum(axis=1, keepdims=True)
             columns = {f"p_{label}": odds[:, code] for code, label in enumerate(classes)}
             return test.assign(predicted=np.array(classes)[odds.argmax(axis=1)], **columns)
@@ -87,11 +98,11 @@ class Writer:
             },
             "versions": {"fedad": "0.1.0"},
         } | (facts or {})
-        scores = {"loss": 1 - validation, "balanced_accuracy": validation}
+        scores = {"loss": 1 - validation, "balanced_accuracy": validation, "auc": 1 - validation}
         end = {"best_round": 2, "rounds": history, "validation": scores, "seconds": {"total": 1.0}}
         rows = [
             {"round": n, "train_loss": 1 / n, "val_loss": 1 / n + random.random() / 5}
-            | {"val_balanced_accuracy": validation * (1 - 0.5 / n)}
+            | {"val_balanced_accuracy": validation * (1 - 0.5 / n), "bytes_sent": 2_000_000 * n}
             for n in range(1, history + 1)
         ]
         cross = None

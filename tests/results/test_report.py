@@ -14,7 +14,7 @@ from fedad import cli
 from fedad.errors import RunError
 from fedad.results.recorder import record
 from fedad.results.report import report
-from fedad.results.report.table import Estimate, Spread, Table, latex
+from fedad.results.report.table import Estimate, ReportTable, Spread, latex
 
 NAMES = ("=1+1", "<b>&amp;_50%", "[x](y)|$\\a{#}~^*ε*")
 
@@ -42,7 +42,7 @@ def awkward(writer, tmp_path_factory):
     for setting in ("federated", "isolated"):
         for name in NAMES[1:]:
             facts = {"synthetic": True, "pretrained": name == NAMES[1], "notes": notes}
-            write(setting=setting, backbone__name=name, data__name=NAMES[2], facts=facts, **named)
+            write(setting=setting, backbone__name=name, data__root=NAMES[2], facts=facts, **named)
     write(seed=1, stop=RunError(NAMES[0]), **named)
     return report(write.folder)
 
@@ -93,7 +93,7 @@ def test_the_latex_compiles_and_names_stay_text(awkward):
 
 def test_numbers_in_each_format():
     rows = [{"Name": "-a", "Gain": Estimate(-0.25, [-0.5, 0.1]), "F1": Spread(float("nan"), None)}]
-    table = Table("t", "Caption.", rows)
+    table = ReportTable("t", "Caption.", rows)
     assert table.csv() == "Name,Gain,Gain low,Gain high,F1,F1 SD\n'-a,-0.25,-0.5,0.1,,\n"
     assert "| -a | -0.250 [-0.500, 0.100] | undefined |" in table.markdown()
     assert r"-a & $-$0.250 {\scriptsize[$-$0.500, 0.100]} & undefined \\" in table.latex()
@@ -101,7 +101,7 @@ def test_numbers_in_each_format():
 
 
 def test_a_long_table_is_broken_over_pages():
-    text = Table("t", "Caption.", [{"n": n} for n in range(100)]).latex()
+    text = ReportTable("t", "Caption.", [{"n": n} for n in range(100)]).latex()
     assert text.count(r"\begin{table}") == 3
     assert re.findall(r"(?m)^(\d+) ", text) == [str(n) for n in range(100)]
 
@@ -112,7 +112,7 @@ def test_the_command_replaces_only_its_own_files_and_needs_no_torch(write, tmp_p
     (output / "tables").mkdir(parents=True)
     for name in ("mine.csv", "old.csv"):
         (output / "tables" / name).touch()
-    (output / ".written.json").write_text(json.dumps(["tables/old.csv"]))
+    (output / ".written.json").write_text(json.dumps(["tables/old.csv"]))  # as fedad 0.1.0 did
     script = "import sys, fedad.cli; sys.exit(fedad.cli.main() or 'torch' in sys.modules)"
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script, "report", run.path]
     printed = subprocess.check_output([*command, "-o", output], text=True)
@@ -129,15 +129,16 @@ def test_a_deployed_run_is_shown_and_never_paired(write):
     with record(write.folder / "sites", simulated.config, None, facts | {"deployed": True}) as run:
         run.finish_counts({"A": [[3, 1, 0], [0, 2, 0], [1, 0, 3]]}, {"A": 0.9}, {})
     tables = report(write.folder).tables
-    row = tables["results"].set_index("Notes").loc["deployed"]
+    row = next(t for n, t in tables.items() if "results" in n and "Notes" in t).iloc[0]
+    assert row["Notes"] == "deployed"
     assert row["Accuracy"] == 0.8
     assert row[["Accuracy low", "AUC"]].isna().all()
-    assert "comparisons" not in tables
+    assert not any("comparisons" in name for name in tables)
 
 
 def test_a_folder_without_results(write, tmp_path, capsys):
     assert cli.main(["report", str(tmp_path)]) == 2
     assert cli.main(["report", str(tmp_path / "absent")]) == 2
     assert "no runs under" in capsys.readouterr().err
-    write(stop=RunError("diverged"))
-    assert "failed (diverged)" in report(write.folder).summary
+    write(stop=RunError("the loss is not finite"))
+    assert "failed (the loss or the predictions were not finite)" in report(write.folder).summary

@@ -27,7 +27,7 @@ def test_names_come_back_as_written(write, names):
     ]:
         assert [set(table[column]) for column in columns] == [set(names)] * len(columns)
     assert run.cohort["subject"][0] == "0000"
-    assert metrics.scores(*arrays(run.predictions, names)) == run.result["test"]
+    assert metrics.scores(*arrays(run.predictions, names)).items() <= run.result["test"].items()
 
 
 def test_a_finished_run_holds_its_scores(write):
@@ -58,7 +58,7 @@ def test_the_summary_shows_the_baseline_caveats_and_what_is_undefined(write):
     for expected in ("Balanced accuracy", "Always CN", "Synthetic", "undefined", str(run.path)):
         assert expected in text
     assert "not clearly above chance" in describe(write(skill=-1))
-    assert "chance" not in describe(write(skill=4, seed=1))
+    assert "which is above chance" in describe(write(skill=4, seed=1))
 
 
 @pytest.mark.parametrize(

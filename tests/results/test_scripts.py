@@ -8,7 +8,7 @@ import pytest
 
 from fedad import cli
 from fedad.results.report.study import collect
-from fedad.results.report.table import Table
+from fedad.results.report.table import ReportTable
 from fedad.results.run import Run
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -33,7 +33,7 @@ def script(monkeypatch):
 def tabulate(script, name, folder):
     (study,), _ = collect(Run.find(folder))
     items = script(name)["section"](study).items
-    return {item.name: item.frame() for item in items if isinstance(item, Table)}
+    return {item.name: item.frame() for item in items if isinstance(item, ReportTable)}
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,13 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from fedad.errors import RunError
-from fedad.results.metrics import above_chance
-from fedad.results.report import compare, plots, tables
-from fedad.results.report.effects import choices, effects
-from fedad.results.report.methods import paragraph
+from fedad.results.report import classification, compare, plots, tables
+from fedad.results.report.effects import Analysis
+from fedad.results.report.methods import paragraphs
 from fedad.results.report.sections import chapter
 from fedad.results.report.study import collect
 from fedad.results.run import Run
@@ -40,9 +38,9 @@ def test_what_follows_from_a_choice_is_not_a_factor(write):
         write(agg={"name": "scaffold"}, optimizer="sgd", lr=0.01, **moved)
     study = only_study(write)
     assert study.factors == ["agg.name"]
-    assert study.followers == dict.fromkeys(["agg.mu", "optimizer", "lr"], "agg.name")
-    assert [len(group.trials) for group in study.groups] == [2, 2, 2]
-    assert ["SCAFFOLD", "optimizer=sgd, lr=0.01"] in tables.followers(study).body
+    assert study.linked == dict.fromkeys(["agg.mu", "optimizer", "lr"], "agg.name")
+    assert [len(group.runs) for group in study.configurations] == [2, 2, 2]
+    assert ["SCAFFOLD", "optimizer=sgd, lr=0.01"] in tables.linked_settings(study).body
     warning = (
         "The effect of the aggregator includes that of optimizer and lr, which changed with it."
     )
@@ -51,7 +49,7 @@ def test_what_follows_from_a_choice_is_not_a_factor(write):
     write(agg=PROX | {"mu": 1.0})
     study = only_study(write)
     assert study.factors == ["agg.name", "agg.mu"]
-    assert [level.value for level in effects(study)["agg.mu"]] == [0.1, 1.0]
+    assert [level.value for level in Analysis(study).effects["agg.mu"]] == [0.1, 1.0]
 
 
 def test_a_main_axis_that_follows_a_choice_is_part_of_its_effect(write):
@@ -60,14 +58,16 @@ def test_a_main_axis_that_follows_a_choice_is_part_of_its_effect(write):
         write(backbone__freeze=stage)
     study = only_study(write)
     assert study.factors == ["backbone.freeze", "batch_size"]
-    assert study.followers == dict.fromkeys(["batch_size", "augment.enabled"], "backbone.freeze")
-    assert {key: len(levels) for key, levels in effects(study).items()} == {"backbone.freeze": 3}
+    assert study.linked == dict.fromkeys(["batch_size", "augment.enabled"], "backbone.freeze")
+    assert {key: len(levels) for key, levels in Analysis(study).effects.items()} == {
+        "backbone.freeze": 3
+    }
 
 
 def test_a_finding_covers_only_the_values_that_were_compared(write):
     for name in ("iid", "dirichlet", "site"):
         write(partition={"name": name}, luck="same")
-    assert len(effects(only_study(write))["partition.name"]) == 3
+    assert len(Analysis(only_study(write)).effects["partition.name"]) == 3
     write(clients=5, luck="same")
     findings = " ".join(chapter(only_study(write), figures=False).findings)
     assert "the partition (among IID and Dirichlet) or the number of clients are within" in findings
@@ -78,7 +78,7 @@ def test_a_factor_that_varied_for_one_backbone_only_is_drawn(write):
     for name, clients in product(("resnet50", "densenet169"), (3, 7)):
         write(backbone__name=name, clients=clients, partition={"name": "dirichlet"})
     study = only_study(write)
-    found = effects(study)
+    found = Analysis(study).effects
     assert {level.backbone for level in found["partition.name"]} == {"resnet50"}
     assert plots.effects(study, found).name == "effects"
 
@@ -86,25 +86,30 @@ def test_a_factor_that_varied_for_one_backbone_only_is_drawn(write):
 def test_weights_count_by_content_not_by_path(write):
     for seed, (path, content) in enumerate([("a", "1111"), ("b", "1111"), ("a", "2222")]):
         write(seed=seed, backbone__weights=path, facts={"weights": f"sha256:{content}"})
-    assert [len(group.trials) for group in only_study(write).groups] == [2, 1]
+    study = only_study(write)
+    found = [(study.label(one), len(one.runs)) for one in study.configurations]
+    assert found == [("backbone.weights=a", 2), ("backbone.weights=a (2)", 1)]
 
 
 def test_one_run_has_the_intervals_that_it_stored(write):
     result = write().result
-    evidence = only_study(write).groups[0].evidence
+    (one,) = only_study(write).configurations
     for name, value in result["test"].items():
-        assert evidence.estimate(name)[:2] == (value, pytest.approx(result["intervals"][name]))
+        found = one.main if name in one.main.scores else one.details
+        assert (found.scores[name], found.interval(name)) == (
+            value,
+            pytest.approx(result["intervals"][name]),
+        )
 
 
 def test_folds_are_pooled_and_kept_apart_from_a_hold_out(write):
     runs = [write(fold=fold) for fold in range(5)]
     write()
-    folds, _ = only_study(write).groups
+    folds, _ = only_study(write).configurations
     rows = pd.concat(run.predictions for run in runs)
     expected = sk.balanced_accuracy_score(rows["label"], rows["predicted"])
-    assert (folds.people, folds.gaps) == (100, [])
-    assert folds.evidence.scores["balanced_accuracy"] == pytest.approx(expected)
-    assert folds.evidence.credit.sum() == pytest.approx(expected)
+    assert (folds.main.people, folds.gaps) == (100, [])
+    assert folds.main.scores["balanced_accuracy"] == pytest.approx(expected)
     each = [run.result["test"]["auc"] for run in runs]
     assert folds.spread("auc")[:2] == pytest.approx((np.mean(each), np.std(each, ddof=1)))
 
@@ -114,19 +119,25 @@ def test_a_person_under_several_seeds_is_one_person(write):
     for seed in (1, 2, 3):
         again = write(seed=seed, split_seed=0)
         shutil.copy(first.path / "predictions.csv", again.path)
-    (group,) = only_study(write).groups
-    assert (len(group.trials), group.people) == (4, 20)
-    assert group.evidence.estimate("auc").interval == pytest.approx(
-        first.result["intervals"]["auc"]
-    )
+    (group,) = only_study(write).configurations
+    assert (len(group.runs), group.main.people) == (4, 20)
+    assert group.main.interval("auc") == pytest.approx(first.result["intervals"]["auc"])
 
 
-def test_other_data_is_never_pooled_or_paired(write):
-    write(dataset="one")
-    write(dataset="two", seed=1)
-    write(dataset="three", agg=PROX)
+def test_other_people_are_never_pooled_or_paired(write):
+    write(people=100)
+    write(people=101, seed=1)
+    write(people=102, agg=PROX)
     studies, _ = gather(write)
-    assert [len(study.trials) for study in studies] == [1, 1, 1]
+    assert [len(study.runs) for study in studies] == [1, 1, 1]
+
+
+def test_other_inputs_of_the_same_people_are_paired_under_their_file_names(write):
+    for name, skill in (("axial.csv", 0), ("coronal.csv", 4)):
+        facts = {"data": {"id": name[::-1], "people": 300}}
+        write(people=300, skill=skill, data__name="table", data__table=f"/x/{name}", facts=facts)
+    found = " ".join(chapter(only_study(write), figures=False).findings)
+    assert "coronal.csv did better than axial.csv" in found
 
 
 def test_pairs_use_only_shared_test_sets(write):
@@ -134,11 +145,11 @@ def test_pairs_use_only_shared_test_sets(write):
     shared = write(seed=1, validation=0.9), write(seed=1, agg=PROX)
     write(seed=2, clients=7)
     study = only_study(write)
-    ((group, best, comparison),) = compare.against_best(study.groups)
+    ((group, best, comparison),) = Analysis(study).pairs
     assert (study.label(group), study.label(best)) == ("FedProx, 3 clients", "FedAvg, 3 clients")
     ours, theirs = (run.result["test"]["auc"] for run in shared)
-    assert comparison.difference.scores["auc"] == pytest.approx(theirs - ours)
-    assert list(effects(study)) == ["agg.name"]
+    assert comparison.difference("main").scores["auc"] == pytest.approx(theirs - ours)
+    assert list(Analysis(study).effects) == ["agg.name"]
 
 
 def test_choices_are_made_on_validation_data(write):
@@ -146,11 +157,13 @@ def test_choices_are_made_on_validation_data(write):
         write(clients=clients, skill=5, validation=0.5, people=300)
         write(clients=clients, skill=0, validation=0.6 + clients / 100, agg=PROX, people=300)
     study = only_study(write)
-    assert [(c.scenario, study.label(c.group), c.beaten) for c in choices(study)] == [
-        ("Few clients (up to 3)", "FedProx, 3 clients", 0),
-        ("Many clients (over 5)", "FedProx, 7 clients", 0),
+    assert [
+        (c.scenario, study.label(c.configuration), c.beaten) for c in Analysis(study).choices
+    ] == [
+        ("Few clients (up to 3)", "FedProx, 3 clients", "0 of 1"),
+        ("Many clients (over 5)", "FedProx, 7 clients", "0 of 1"),
     ]
-    verdicts = [comparison.verdict for _, _, comparison in compare.against_best(study.groups)]
+    verdicts = [comparison.verdict for _, _, comparison in Analysis(study).pairs]
     assert verdicts == ["better", "better", "within noise"]
 
 
@@ -160,24 +173,10 @@ def test_an_uneven_grid_does_not_invent_an_effect(write):
         write(
             clients=clients, batch_size=batch, skill=5 if batch == 64 else 0, stop=stop, people=300
         )
-    found = effects(only_study(write))
-    assert [len(level.groups) for level in found["clients"]] == [1, 1]
+    found = Analysis(only_study(write)).effects
+    assert [len(level.side.members) for level in found["clients"]] == [1, 1]
     assert found["clients"][1].comparison.verdict == "within noise"
     assert found["batch_size"][1].comparison.verdict == "better"
-
-
-def test_the_swap_test_is_mcnemars_for_one_scan_a_person():
-    cases = [(4, 0), (9, 2), (30, 25), (0, 0)]
-    differences = [np.r_[np.ones(won), -np.ones(lost), np.zeros(20)] / 77 for won, lost in cases]
-    exact = [stats.binomtest(won, won + lost).pvalue if won else 1 for won, lost in cases]
-    assert compare.swap_test(differences) == pytest.approx(exact, abs=0.01)
-    assert 2.0**-59 <= compare.swap_test([np.ones(60)])[0] < 1e-12
-
-
-def test_a_constant_answer_is_never_above_chance():
-    averaged = np.nextafter(1 / 3, 1)
-    assert not above_chance([averaged, averaged], classes=3)
-    assert above_chance([0.334, 0.5], classes=3)
 
 
 def test_holm_by_hand():
@@ -193,8 +192,8 @@ def test_runs_that_are_no_result_are_listed(write):
     shutil.copytree(kept.path, write.folder / "copy")
     (study,), omitted = gather(write)
     assert sorted(one.status for one in omitted) == ["audit", "duplicate", "failed", "unfinished"]
-    assert "the loss is not finite" in [one.reason for one in omitted]
-    assert study.notes(*study.groups) == "1 failed, 1 unfinished, 1 of 5 folds"
+    assert "the loss or the predictions were not finite" in [one.reason for one in omitted]
+    assert study.notes(*study.configurations) == "1 failed, 1 unfinished, 1 of 5 folds"
 
 
 def test_a_damaged_run_is_listed_whatever_the_damage(write):
@@ -208,43 +207,48 @@ def test_a_damaged_run_is_listed_whatever_the_damage(write):
     for number, (name, content) in enumerate(damages):
         (shutil.copytree(good.path, write.folder / str(number)) / name).write_bytes(content)
     (study,), omitted = gather(write)
-    assert [trial.run.path for trial in study.trials] == [good.path]
+    assert [run.run.path for run in study.runs] == [good.path]
     assert [one.status for one in omitted] == ["unreadable"] * len(damages)
 
 
 def test_curves_match_scikit_learn(write):
     write(classes=("CN", "AD"), people=400)
-    ((scored, _),) = only_study(write).groups[0].repeats
-    grid, score = np.linspace(0, 1, 20001), scored.probabilities[:, 1]
-    area = np.trapezoid(plots.roc_curve(scored, 1, grid), grid)
-    assert area == pytest.approx(sk.roc_auc_score(scored.labels, score), abs=1e-3)
-    observed, stated = calibration_curve(scored.labels, score, n_bins=5, strategy="quantile")
-    assert np.array(plots.reliability(scored, 5)) == pytest.approx(np.array([stated, observed]))
+    ((scored, _),) = only_study(write).configurations[0].repeats
+    grid, score = np.linspace(0, 1, 20001), scored.output[:, 1]
+    area = np.trapezoid(classification.roc_curve(scored, 1, grid), grid)
+    assert area == pytest.approx(sk.roc_auc_score(scored.truth, score), abs=1e-3)
+    observed, stated = calibration_curve(scored.truth, score, n_bins=5, strategy="quantile")
+    assert np.array(classification.reliability(scored, 5)) == pytest.approx(
+        np.array([stated, observed])
+    )
 
 
 def test_the_methods_say_what_was_run(write):
     write(agg=PROX, clients=7, patience=None, weighting="uniform", facts={"synthetic": True})
     untrained = {"backbone__name": "densenet169", "backbone__weights": "none"}
     write(patience=None, facts={"synthetic": True, "pretrained": False}, **untrained)
-    text = paragraph(only_study(write), compared=True)
+    text = " ".join(paragraphs(only_study(write), compared=True))
     for phrase in (
-        "a synthetic data set of 150 scans of 100 people",
-        "ImageNet weights (for ResNet-50) and random weights (for DenseNet-169)",
-        "3 or 7 clients at random",
-        "FedAvg or FedProx (mu 0.1), with equal weights for all clients (for ResNet-50)",
+        "a synthetic data set of 150 scans of 100 people from 2 sites, labelled CN (34 people)",
+        "With ResNet-50, image networks started from pretrained weights.",
+        "With DenseNet-169, image networks started from random weights.",
+        "With ResNet-50, people were assigned to 7 clients at random.",
+        "With ResNet-50, models were combined by FedProx (Li et al. 2020), with mu 0.1.",
+        "With DenseNet-169, clients were weighted by their training scans.",
+        "The optimizer was Adam (Kingma and Ba 2015).",
+        "Li et al. 2020: Federated optimization in heterogeneous networks.",
         "Holm",
     ):
         assert phrase in text
-    assert "stopping" not in text
-    assert "table" not in text
+    assert not any(words in text for words in ("stopped", "table", " or ", "some configurations"))
 
 
 def test_the_methods_give_the_split_and_the_preprocessing_as_they_were(write):
     run = write(preprocess__register=True, preprocess__slices=5)
     [study], _ = collect([run])
-    text = paragraph(study, compared=False)
+    text = " ".join(paragraphs(study, compared=False))
     assert "test sets (60, 20 and 20 %)" in text
-    assert "registered to MNI space and cut into 5 slices." in text
+    assert "registered to MNI space. From any volume, we took 5 axial slices 4 mm apart." in text
 
 
 def test_every_runs_notes_are_shown(write):

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from fedad.results.metrics import FEWEST_PEOPLE
+from fedad.results.bootstrap import FEWEST_PEOPLE
 
 _VALUES_AT_ONCE = 2**22
 

@@ -19,8 +19,10 @@ from fedad.data.dataset import Dataset
 from fedad.data.people import gather
 from fedad.data.splitting import SplitSettings, split
 from fedad.results import metrics
+from fedad.results.estimates import Predictions, estimate
 from fedad.results.report.figure import COLOURS, GUIDE
-from fedad.results.run import Run, arrays
+from fedad.results.run import Run
+from fedad.results.scorers import scorer_for
 from fedad.seeds import generator
 
 _METRICS = ("balanced_accuracy", "auc", "accuracy")
@@ -81,7 +83,8 @@ def _assess(run: Run, unit: str) -> dict[str, Any]:
 
     tested = people(run.predictions)
     trained = people(run.cohort[run.cohort["role"] == "train"])
-    intervals = metrics.intervals(*arrays(run.predictions, run.result["classes"]), tested)
+    scorer, table = scorer_for(run.result), run.predictions.assign(subject=np.asarray(tested))
+    intervals = estimate(scorer, Predictions.of(scorer, table)).stored()["intervals"]
     row = {"people": tested.nunique(), "scans": len(tested), "seen": tested.isin(trained).mean()}
     for name in _METRICS:
         row |= columns(name, run.result["test"][name], intervals[name])

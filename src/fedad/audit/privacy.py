@@ -19,7 +19,7 @@ from fedad.audit.tap import Images, Tap
 from fedad.config import STAGES, Config
 from fedad.console import progress
 from fedad.errors import ConfigError
-from fedad.results import metrics
+from fedad.results import bootstrap
 from fedad.results.run import Run
 from fedad.results.wording import count, estimate
 from fedad.seeds import derive_seed, digest
@@ -106,8 +106,8 @@ def _score(restored: Tensor, floor: np.ndarray, held_out: Images) -> dict[str, A
 def _mean(values: np.ndarray, person: np.ndarray) -> tuple[float, list[float] | None]:
     """With a 95 % interval by bootstrap over people."""
     people = person.max() + 1
-    weights = metrics.resample(people)[person].astype(float)
-    return values.mean(), metrics.interval(values @ weights / weights.sum(axis=0), people)
+    weights = bootstrap.weights(people)[person].astype(float)
+    return values.mean(), bootstrap.interval(values @ weights / weights.sum(axis=0), people)
 
 
 def _dependence(apart: np.ndarray, sent: Tensor, of: Images) -> tuple[float, list[float] | None]:

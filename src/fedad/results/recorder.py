@@ -16,8 +16,10 @@ from numpy.typing import ArrayLike
 from fedad.errors import FedadError, RunError
 from fedad.files import atomic
 from fedad.results import metrics, schema
+from fedad.results.estimates import Predictions, estimate
 from fedad.results.events import Events
-from fedad.results.run import arrays
+from fedad.results.scorers import Scorer, scorer_for
+from fedad.results.scoring import client_matters, score
 
 Facts = Mapping[str, Any]
 
@@ -33,7 +35,7 @@ def record(
         with _lock(folder):
             for leftover in folder.rglob(".partial-*"):
                 leftover.unlink()
-            recorder = Recorder(folder, facts)
+            recorder = Recorder(folder, config, cohort, facts)
             with atomic(folder / "config.yaml") as scratch:
                 scratch.write_bytes(msgspec.yaml.encode(config))
             if cohort is not None:
@@ -60,8 +62,14 @@ def _lock(folder: Path) -> Any:
 
 
 class Recorder:
-    def __init__(self, folder: Path, facts: Facts) -> None:
+    """Stores a run's history and results. `record` makes one."""
+
+    def __init__(
+        self, folder: Path, config: object, cohort: pd.DataFrame | None, facts: Facts
+    ) -> None:
         self.folder = folder
+        self._config = msgspec.to_builtins(config)
+        self._training = None if cohort is None else cohort[cohort["role"] == "train"]
         self._result = {"status": "running", **facts}
         self._events = Events(folder / "tensorboard") if find_spec("tensorboard") else None
 
@@ -81,32 +89,28 @@ class Recorder:
             self._events.update(rows)
 
     def finish(
-        self, predictions: pd.DataFrame, facts: Facts, cross_site: pd.DataFrame | None = None
+        self,
+        predictions: pd.DataFrame,
+        facts: Facts,
+        cross_site: pd.DataFrame | None = None,
+        validation: pd.DataFrame | None = None,
     ) -> None:
-        """Score the test predictions and mark the run as finished."""
+        """Score the test predictions, store the tables and mark the run as finished.
+
+        `cross_site` has each isolated model's predictions at every client, with `trained_on`.
+        """
         self._result |= facts
-        classes = self._result["classes"]
-        labels, probabilities = arrays(predictions, classes)
-        if not np.isfinite(probabilities).all():
+        scorer = scorer_for(self._result)
+        if not np.isfinite(scorer.arrays(predictions)[1]).all():
             raise RunError("the model's test predictions are not finite: try a lower lr")
-        subjects = pd.factorize(predictions["subject"], sort=True)[0]
-
-        def assess(rows: np.ndarray | slice) -> dict[str, Any]:
-            return {
-                "people": len(np.unique(subjects[rows])),
-                "scans": len(labels[rows]),
-                "test": metrics.scores(labels[rows], probabilities[rows]),
-                "intervals": metrics.intervals(labels[rows], probabilities[rows], subjects[rows]),
-            }
-
-        scored = assess(slice(None))
-        for column in ("client", "site"):
-            if places := _places(predictions, column):
-                scored[f"{column}s"] = {name: assess(rows) for name, rows in places.items()}
+        by_client = client_matters(self.folder, self._config, self._result)
+        self._result |= score(self._result, predictions, self._training, by_client)
         write_table(self.folder / "predictions.csv", predictions)
+        if validation is not None:
+            write_table(self.folder / "validation.csv", validation)
         if cross_site is not None:
-            write_table(self.folder / "cross_site.csv", _cross_scores(cross_site, classes))
-        self._finish(scored, metrics.confusion(labels, probabilities))
+            write_table(self.folder / "cross_site.csv", _cross_scores(scorer, cross_site))
+        self._store("finished")
 
     def finish_counts(
         self, confusions: Mapping[str, ArrayLike], aucs: Mapping[str, float | None], facts: Facts
@@ -121,15 +125,10 @@ class Recorder:
 
         sites = {name: assess(matrix, aucs[name]) for name, matrix in confusions.items()}
         pooled = np.sum([np.asarray(matrix) for matrix in confusions.values()], axis=0)
-        self._finish(assess(pooled, None) | {"clients": sites, "sites": sites}, pooled)
-
-    def _finish(self, scored: Facts, confusion: np.ndarray) -> None:
-        majority = list(self._result["classes"]).index(self._result["majority"])
-        self._result |= {
-            **scored,
-            "baseline": metrics.baseline(confusion.sum(axis=1), majority),
-            "confusion": confusion.tolist(),
-        }
+        truth = np.repeat(np.arange(len(pooled)), pooled.sum(axis=1))
+        self._result |= assess(pooled, None) | {"clients": sites, "sites": sites}
+        self._result["baseline"] = scorer_for(self._result).baseline(truth, None)
+        self._result["confusion"] = pooled.tolist()
         self._store("finished")
 
     def _stop(self, error: BaseException) -> None:
@@ -145,18 +144,12 @@ class Recorder:
         self._result["status"] = status
 
 
-def _places(predictions: pd.DataFrame, column: str) -> dict[str, np.ndarray]:
-    """The positions of each client's or site's rows."""
-    found = predictions.groupby(column, observed=True).indices
-    return {str(name): rows for name, rows in found.items() if name != ""}
-
-
-def _cross_scores(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
-    labels, probabilities = arrays(predictions, classes)
-    pairs = predictions.groupby(["trained_on", "client"], observed=True).indices
+def _cross_scores(scorer: Scorer, table: pd.DataFrame) -> pd.DataFrame:
+    predictions = Predictions.of(scorer, table)
+    pairs = table.groupby(["trained_on", "client"], observed=True).indices
     return pd.DataFrame(
         {"trained_on": trained, "tested_on": tested, "scans": len(rows)}
-        | metrics.scores(labels[rows], probabilities[rows])
+        | estimate(scorer, predictions.take(rows)).overall
         for (trained, tested), rows in pairs.items()
     )
 

@@ -30,6 +30,13 @@ class Assessment(TypedDict, total=False):
     intervals: Intervals
 
 
+class Within(Assessment, total=False):
+    """The scores among people of the same site and client, on which verdicts rest."""
+
+    by: str  # what was held fixed, such as "site"; empty if nothing was
+    p: float  # two-sided, against chance; 1 for a score below chance
+
+
 class Outcome(TypedDict, total=False):
     """How a round loop ended."""
 
@@ -70,6 +77,11 @@ class Result(Assessment, Outcome, total=False):
     classes: list[str]
     majority: str | None
     baseline: Scores
+    site_baseline: Scores
+    client_baseline: Scores
+    within: Within
+    per_class: dict[str, Assessment]
+    per_person: Assessment
     confusion: list[list[int]]
     clients: dict[str, Assessment]
     sites: dict[str, Assessment]

@@ -3,41 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedad.results.metrics import NAMES, above_chance
+from fedad.results import wording
+from fedad.results.estimates import LEVEL
+from fedad.results.metrics import NAMES, RATES
 from fedad.results.run import Run
-from fedad.results.wording import count, estimate, marks, natural, number
+from fedad.results.scorers import Scorer, scorer_for
+from fedad.results.wording import CAVEATS, caveats, count, estimate, natural, number
 
-_MOST_PLACES = 12
-_WARNINGS = {
-    "synthetic": "Synthetic data: these figures say nothing about real patients.",
-    "not pretrained": "Not pretrained: the image network started from random weights.",
-    "deployed": "Deployed: predictions stay at the sites, so there is no interval or pooled AUC.",
-    "audit": "An audit's control run: these figures are not a result.",
-}
+Result = Mapping[str, Any]
+_MOST_ROWS = 12
 
 
 def describe(run: Run) -> str:
+    """A run's scores beside its baselines, with whatever changes their meaning."""
     result = run.result
     if run.status != "finished":
         state = ": ".join(filter(None, [run.status, result.get("error")]))
         return f"Not finished ({state})\nRun folder: {run.path}"
-    overall = [
-        (
-            f"F1 ({result['classes'][1]})" if name == "f1_positive" else title,
-            estimate(result["test"][name], result["intervals"][name]),
-            number(result["baseline"][name]),
-        )
-        for name, title in NAMES.items()
-        if name in result["test"]
+    scorer = scorer_for(result)
+    remarks = [*_verdict(scorer, result), *(note for note in run.notes if note.important)]
+    remarks += [CAVEATS[caveat] for caveat in caveats(result)]
+    blocks = [
+        [_heading(result), *_overall(scorer, result)],
+        _breakdown("Class", result.get("per_class", {}), {name: NAMES[name] for name in RATES[:3]}),
+        _places(scorer, result),
+        [*remarks, f"Run folder: {run.path}"],
     ]
-    interval = " [95 % interval]" if any(result["intervals"].values()) else ""
-    header = ("", f"Test{interval}", f"Always {result['majority']}")
-    blocks = [[_heading(result), *_aligned([header, *overall])], _places(result)]
-    blocks.append([*_warnings(result), f"Run folder: {run.path}"])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _heading(result: Mapping[str, Any]) -> str:
+def _heading(result: Result) -> str:
     tested = count(result["scans"], "scan")
     if result["people"]:
         tested += f" of {count(result['people'], 'person', 'people')}"
@@ -48,28 +43,57 @@ def _heading(result: Mapping[str, Any]) -> str:
     )
 
 
-def _places(result: Mapping[str, Any]) -> list[str]:
+def _overall(scorer: Scorer, result: Result) -> list[str]:
+    constant = f"Always {result['majority']}" if result.get("majority") else scorer.baseline_title
+    baselines = {constant: result["baseline"], "Site only": result.get("site_baseline")}
+    if "client" in result.get("within", {}).get("by", ""):
+        baselines["Client only"] = result.get("client_baseline")
+    shown = {title: scores for title, scores in baselines.items() if scores}
+    interval = " [95 % interval]" if any(result["intervals"].values()) else ""
+    rows = [
+        (scorer.title(name), _estimate(result, name), *(number(s[name]) for s in shown.values()))
+        for name in scorer.main
+    ]
+    return _aligned([("", f"Test{interval}", *shown), *rows])
+
+
+def _places(scorer: Scorer, result: Result) -> list[str]:
     kind = "Client" if len(result.get("clients", ())) > 1 else "Site"
     places = result.get(f"{kind.lower()}s", {})
-    if len(places) < 2:
+    titles = {name: scorer.title(name) for name in scorer.main if not name.startswith("f1")}
+    return _breakdown(kind, {name: places[name] for name in sorted(places, key=natural)}, titles)
+
+
+def _breakdown(kind: str, parts: Mapping[str, Result], titles: Mapping[str, str]) -> list[str]:
+    if len(parts) < 2:
         return []
-    if len(places) > _MOST_PLACES:
-        return [f"The scores of all {len(places)} {kind.lower()}s are in result.json."]
-    shown = ("accuracy", "balanced_accuracy", "auc")
-    rows = [(kind, "Scans", *(NAMES[name] for name in shown))]
-    for name in sorted(places, key=natural):
-        place = places[name]
-        cells = (estimate(place["test"][metric], place["intervals"][metric]) for metric in shown)
-        rows.append((name, str(place["scans"]), *cells))
-    return _aligned(rows)
+    if len(parts) > _MOST_ROWS:
+        return [f"Scores by {kind.lower()} are in result.json."]
+    sized = ["Scans"] if all("scans" in part for part in parts.values()) else []
+    rows = [
+        (name, *(str(part["scans"]) for _ in sized), *(_estimate(part, n) for n in titles))
+        for name, part in parts.items()
+    ]
+    return _aligned([(kind, *sized, *titles.values()), *rows])
 
 
-def _warnings(result: Mapping[str, Any]) -> list[str]:
-    lines = [_WARNINGS[mark] for mark in marks(result)]
-    interval = result["intervals"]["balanced_accuracy"]
-    if interval and not above_chance(interval, len(result["classes"])):
-        lines.insert(0, "Balanced accuracy is not clearly above chance.")
+def _verdict(scorer: Scorer, result: Result) -> list[str]:
+    per_class = {
+        f"{name}/{code}": value
+        for code, own in enumerate(result.get("per_class", {}).values())
+        for name, value in own["test"].items()
+    }
+    lines = [f"The model {warning}." for warning in scorer.warnings(result["test"] | per_class)]
+    if within := result.get("within"):
+        name = scorer.tested[0]
+        judged = (scorer.chance[name], within["by"], within["p"] < LEVEL)
+        sentence = wording.verdict(scorer.noun(name), _estimate(within, name), *judged)
+        lines.insert(0, sentence)
     return lines
+
+
+def _estimate(scored: Result, name: str) -> str:
+    return estimate(scored["test"].get(name), scored["intervals"].get(name))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

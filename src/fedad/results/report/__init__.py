@@ -1,19 +1,19 @@
 """From a folder of runs to a paper's tables and figures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 import pandas as pd
 
-from fedad.errors import DataError, RunError
+from fedad.errors import DataError
 from fedad.files import user_path
 from fedad.results.report import files, tables
 from fedad.results.report.figure import Figure
 from fedad.results.report.sections import Chapter, Section, chapter
 from fedad.results.report.study import Study, collect
-from fedad.results.report.table import Table
+from fedad.results.report.table import ReportTable
 from fedad.results.run import Run
 from fedad.results.wording import count
 
@@ -40,10 +40,15 @@ def report(
     folder: str | PathLike[str],
     output: str | PathLike[str] | None = None,
     extra: Callable[[Study], Section] | None = None,
+    by: str | Sequence[str] = (),
+    select: str | None = None,
 ) -> Report:
     """Report on the runs under `folder`, into `output` or else `folder`/report.
 
-    `extra` makes a section of the caller's own, which then opens each data set's part.
+    Args:
+        extra: Makes a section of the caller's own, which then opens each cohort's part.
+        by: Columns of the data that make subgroups, as a list or as in "sex,age".
+        select: The validation measure that ranks configurations. By default, the runs' own.
     """
     folder = user_path(folder)
     output = user_path(output) if output else folder / "report"
@@ -51,25 +56,29 @@ def report(
         raise DataError(f"{folder} is not a folder")
     if not (runs := Run.find(folder)):
         raise DataError(f"there are no runs under {folder}: a run is a folder with a result.json")
-    studies, left_out = collect(runs)
+    studies, left_out = collect(runs, select)
+    columns = [n.strip() for n in by.split(",") if n.strip()] if isinstance(by, str) else list(by)
     chapters = []
     for number, study in enumerate(studies, start=1):
-        made = chapter(study, figures=number <= _STUDIES_WITH_FIGURES)
+        made = chapter(study, number <= _STUDIES_WITH_FIGURES, columns)
+        if number > _STUDIES_WITH_FIGURES:
+            made.findings.append("For figures, report on this cohort's runs alone.")
         made.prefix = f"data{number}-" if len(studies) > 1 else ""
         if extra and (section := extra(study)).items:
             made.sections.insert(0, section)
         chapters.append(made)
     omitted = tables.omitted(left_out)
-    try:
-        files.write(output, folder.resolve().name, chapters, omitted)
-    except OSError as error:
-        raise RunError(f"cannot write the report to {output}: {error}") from error
+    files.write(output, folder.resolve().name, chapters, omitted)
 
     items = [(c.prefix, item) for c in chapters for part in c.sections for item in part.items]
-    items += [("", omitted)] * bool(left_out)
+    items += [("", omitted)] if left_out else []
     return Report(
         output / files.PAGE,
-        {prefix + item.name: item.frame() for prefix, item in items if isinstance(item, Table)},
+        {
+            prefix + item.name: item.frame()
+            for prefix, item in items
+            if isinstance(item, ReportTable)
+        },
         {
             prefix + item.name: output / "figures" / f"{prefix}{item.name}.png"
             for prefix, item in items
@@ -79,7 +88,7 @@ def report(
     )
 
 
-def _summary(chapters: list[Chapter], omitted: Table, output: Path) -> str:
+def _summary(chapters: list[Chapter], omitted: ReportTable, output: Path) -> str:
     lines = []
     for made in chapters:
         lines.append(f"{made.study.name}: {made.scope}")

@@ -1,100 +1,135 @@
-"""Paired comparisons of balanced accuracy, on the same test people."""
+"""Verdicts: whether a model tells people apart, and whether one does so better than another.
+
+Both rest on scores within sites and clients, since a model can learn each one's mix of labels.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
-from fedad.results.report.group import Evidence, Group
-from fedad.results.report.table import Number, Row
+from fedad.results.estimates import LEVEL, Estimates, chance_p
+from fedad.results.report.configuration import Configuration
+from fedad.results.report.study import Study
+from fedad.results.report.table import Estimate, Number, Row
 
-LEVEL = 0.05
 NOISE = "within noise"
 METHOD = (
-    "Differences are on the same test people, with 95 % intervals that are not corrected. The "
-    "p-value tests balanced accuracy by swapping each person's results at random, and has Holm's "
-    "correction"
+    "Differences are on the same test people, with uncorrected 95 % intervals. The p-values test "
+    "them among people of the same site and client, and have Holm's correction."
 )
-_SWAPS = 20_000
-_CELLS_AT_ONCE = 4_000_000
+SIGNED = "+z.3f"
 
 
 @dataclass(frozen=True)
+class Side:
+    """One side of a comparison: a configuration, or the mean of several on the same test sets."""
+
+    members: tuple[Configuration, ...]
+
+    def estimates(self, kind: str) -> Estimates:
+        parts: list[Estimates] = [getattr(one, kind) for one in self.members]
+        return Estimates.mean(parts, [1] * len(parts), parts[0].people)
+
+
+@dataclass
 class Comparison:
-    difference: Evidence
-    p: float  # corrected for the whole family
+    """`first` minus `second`. `judge` fills in the rest."""
+
+    first: Side
+    second: Side
+    p: dict[str, float] | None = None  # for each tested metric, corrected
+    verdict: str = "undefined"
+    metric: str = ""  # the one that the verdict rests on
+
+    @classmethod
+    def of(cls, first: Configuration, second: Configuration) -> "Comparison | None":
+        """On the test sets that the two share. None if they share none."""
+        shared = first.tests & second.tests
+        return cls(Side((first.on(shared),)), Side((second.on(shared),))) if shared else None
 
     @property
-    def verdict(self) -> str:
-        gain = self.difference.scores["balanced_accuracy"]
-        if np.isnan(gain):
-            return "undefined"
-        return NOISE if self.p >= LEVEL else "better" if gain > 0 else "worse"
+    def strata_name(self) -> str:
+        return max((one.strata_name for one in self.first.members + self.second.members), key=len)
 
-    @property
-    def cells(self) -> Row:
-        return {
-            "Bal. accuracy difference": self.difference.estimate("balanced_accuracy", "+z.3f"),
-            "p": Number(self.p, least=0.001),
-            "Verdict": self.verdict,
-            "AUC difference": self.difference.estimate("auc", "+z.3f"),
-        }
+    def difference(self, kind: str = "within") -> Estimates:
+        return self.first.estimates(kind) - self.second.estimates(kind)
 
-
-def difference(first: Group, second: Group) -> Evidence | None:
-    """First minus second, on the test sets that they share. None if they share none."""
-    shared = first.tests & second.tests
-    return first.on(shared).evidence - second.on(shared).evidence if shared else None
-
-
-def judge(differences: Sequence[Evidence]) -> list[Comparison]:
-    """Test one family of differences."""
-    p = holm(swap_test([difference.credit for difference in differences]))
-    undefined = [np.isnan(difference.scores["balanced_accuracy"]) for difference in differences]
-    return list(map(Comparison, differences, np.where(undefined, np.nan, p).tolist()))
+    def cells(self, overall: bool = True) -> Row:
+        """The differences, p-values and verdict. `overall` adds differences across sites."""
+        scorer, row = self.first.members[0].scorer, Row()
+        within, main = self.difference(), self.difference("main")
+        for name in reversed(scorer.tested):
+            title = scorer.title(name).replace("Balanced", "Bal.")
+            if overall or not self.strata_name:
+                row[f"{title} difference"] = Estimate.of(main, name, SIGNED)
+            if self.strata_name:
+                row[f"{title} difference within sites"] = Estimate.of(within, name, SIGNED)
+            p = Number((self.p or {})[name], least=0.001)
+            row["p" if name == scorer.headline else f"{title} p"] = p
+        return row | {"Verdict": self.verdict}
 
 
-def choose(groups: Sequence[Group]) -> Group:
-    """The best on validation data, among those that ran on the fullest common set of splits."""
-    alike: dict[frozenset, list[Group]] = {}
-    for group in groups:
-        alike.setdefault(group.tests, []).append(group)
-    fullest = max(alike, key=lambda tests: (len(tests) * len(alike[tests]), len(alike[tests])))
-    return max(alike[fullest], key=lambda group: group.merit)
+def above_chance(study: Study, within: Estimates) -> bool:
+    """Any configuration could have been the one to look good, so each counts as a test."""
+    return chance_p(study.scorer, within) * len(study.configurations) * study.studies < LEVEL
 
 
-def against_best(groups: Sequence[Group]) -> list[tuple[Group, Group, Comparison]]:
-    """Each configuration against one chosen on validation data: fewer tests than groups."""
-    waiting = [group for group in groups if group.tests]
+def against_best(
+    study: Study, candidates: Sequence[Configuration] = ()
+) -> list[tuple[Configuration, Configuration, Comparison]]:
+    """Each configuration against the one that validation data chose, not yet judged."""
+    waiting = [one for one in candidates or study.configurations if one.tests]
     pairs = []
     while waiting:
-        best = choose(waiting)
-        pairs += [(g, best, d) for g in waiting if g is not best and (d := difference(g, best))]
-        waiting = [group for group in waiting if not group.tests & best.tests]
-    judged = judge([found for _, _, found in pairs])
-    return [(group, best, verdict) for (group, best, _), verdict in zip(pairs, judged, strict=True)]
+        best = study.choose(waiting)
+        others = (one for one in waiting if one is not best)
+        pairs += [(one, best, found) for one in others if (found := Comparison.of(one, best))]
+        waiting = [one for one in waiting if not one.tests & best.tests]
+    return pairs
 
 
-def swap_test(differences: Sequence[np.ndarray]) -> np.ndarray:
-    """For each vector of per-person differences, the two-sided chance of so large a sum."""
-    people = max(map(len, differences), default=1)
-    padded = np.zeros((people, len(differences)))
-    for column, values in enumerate(differences):
-        padded[: len(values), column] = values
-    observed = np.abs(padded.sum(axis=0))
-    random = np.random.default_rng(0)
-    as_large = np.zeros(len(differences))
-    step = max(1, _CELLS_AT_ONCE // max(people, len(differences)))
-    for start in range(0, _SWAPS, step):
-        signs = random.integers(2, size=(min(step, _SWAPS - start), people), dtype=bool) * 2.0 - 1
-        as_large += (np.abs(signs @ padded) >= observed - 1e-12).sum(axis=0)
-    # Hoeffding's bound also holds, and reaches below 1 / swaps, which a large family needs.
-    bound = 2 * np.exp(-(observed**2) / np.maximum(2 * (padded**2).sum(axis=0), 1e-30))
-    return np.minimum((as_large + 1) / (_SWAPS + 1), bound)
+def judge(study: Study, comparisons: Sequence[Comparison], chosen: bool = True) -> None:
+    """Give a family of comparisons their p-values and verdicts.
+
+    `chosen` says that validation data decided which pairs to compare.
+    """
+    tested, found = study.scorer.tested, {}
+    keys = [frozenset((one.first, one.second)) for one in comparisons]
+    for key, comparison in zip(keys, comparisons, strict=True):
+        if key not in found:
+            difference = comparison.difference()
+            found[key] = [difference.p_value(name) for name in tested]
+    pairs = len(found)
+    if chosen and any(one.inflation > 1 for one in study.configurations):
+        # Validation people are other runs' test people, so any pair could have been picked.
+        possible = combinations(study.configurations, 2)
+        sides = {frozenset((Side((a,)), Side((b,)))) for a, b in possible if a.tests & b.tests}
+        pairs = len(sides | found.keys())
+    p = holm(np.ravel(list(found.values())), pairs * len(tested)) * study.studies
+    corrected = dict(zip(found, np.minimum(p, 1).reshape(-1, len(tested)).tolist(), strict=True))
+    for key, comparison in zip(keys, comparisons, strict=True):
+        comparison.p = dict(zip(tested, corrected[key], strict=True))
+        comparison.verdict, comparison.metric = _verdict(study, comparison, comparison.p)
 
 
-def holm(p: np.ndarray) -> np.ndarray:
+def holm(p: np.ndarray, tests: int = 0) -> np.ndarray:
+    """Holm's correction, in a family of at least `tests`. NaN stays NaN."""
     order = np.argsort(p)
     corrected = np.empty_like(p)
-    corrected[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    corrected[order] = np.maximum.accumulate(p[order] * (max(tests, len(p)) - np.arange(len(p))))
     return np.minimum(corrected, 1)
+
+
+def _verdict(study: Study, comparison: Comparison, p: dict[str, float]) -> tuple[str, str]:
+    if np.isnan(list(p.values())).all():
+        return "undefined", ""
+    gains, found = comparison.difference().scores, {}
+    for name in (name for name in p if p[name] < LEVEL):
+        wins = (gains[name] > 0) != (name in study.scorer.lower_is_better)
+        winner = comparison.first if wins else comparison.second
+        # Of two models that have learnt nothing, neither is the better.
+        if above_chance(study, winner.estimates("within")):
+            found["better" if wins else "worse"] = name
+    return ("mixed", "") if len(found) > 1 else next(iter(found.items()), (NOISE, ""))

@@ -4,89 +4,101 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from fedad.results.report import factors
-from fedad.results.report.compare import Comparison, against_best, choose, judge
-from fedad.results.report.group import Evidence, Group
+from fedad.results.report.compare import Comparison, Side, against_best, judge
+from fedad.results.report.configuration import Configuration
 from fedad.results.report.study import Study
 
 BACKBONE = "backbone.name"
-SCENARIOS: dict[str, Callable[[Group], bool]] = {
-    "Few clients (up to 3)": lambda group: group.clients <= 3,
-    "4 or 5 clients": lambda group: 3 < group.clients <= 5,
-    "Many clients (over 5)": lambda group: group.clients > 5,
-    "Non-IID data": lambda group: group.settings.get("partition.name") != "iid",
+SCENARIOS: dict[str, Callable[[Configuration], bool]] = {
+    "Few clients (up to 3)": lambda one: one.clients <= 3,
+    "4 or 5 clients": lambda one: 3 < one.clients <= 5,
+    "Many clients (over 5)": lambda one: one.clients > 5,
+    "Non-IID data": lambda one: one.settings["partition.name"] != "iid",
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Level:
     """One value of a factor, averaged over the settings that every value was run with."""
 
     factor: str
     value: Hashable
     backbone: Hashable  # None unless the backbones are analysed apart
-    groups: list[Group]
-    evidence: Evidence
-    reference: "Level | None" = None
-    comparison: Comparison | None = None
+    side: Side
+    reference: "Level | None"
+    comparison: Comparison | None
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The federated configuration that validation data picks for a scenario."""
+
     scenario: str
-    group: Group
-    candidates: int
-    beaten: int
+    configuration: Configuration
+    rivals: list[Comparison]
+
+    @property
+    def beaten(self) -> str:
+        return f"{sum(rival.verdict == 'worse' for rival in self.rivals)} of {len(self.rivals)}"
 
 
-def effects(study: Study) -> dict[str, list[Level]]:
-    """Each factor's levels, each against the first. All the tests form one family."""
+class Analysis:
+    """All of a study's comparisons, judged as one family."""
+
+    def __init__(self, study: Study) -> None:
+        self.pairs, self.effects = against_best(study), _effects(study)
+        self.choices = _choices(study)
+        levels = (level for levels in self.effects.values() for level in levels)
+        comparisons = [comparison for _, _, comparison in self.pairs]
+        comparisons += [level.comparison for level in levels if level.comparison]
+        judge(study, comparisons + [rival for choice in self.choices for rival in choice.rivals])
+
+
+def _effects(study: Study) -> dict[str, list[Level]]:
     found: dict[str, list[Level]] = {}
     for factor in study.factors:
         apart = factor != BACKBONE and BACKBONE in study.factors
-        strata: dict[Hashable, list[Group]] = {}
-        for group in study.groups:
-            strata.setdefault(group.settings[BACKBONE] if apart else None, []).append(group)
-        for backbone, groups in strata.items():
-            if levels := _levels(study, factor, backbone, groups):
+        backbones: dict[Hashable, list[Configuration]] = {}
+        for one in study.configurations:
+            backbones.setdefault(one.settings[BACKBONE] if apart else None, []).append(one)
+        for backbone, members in backbones.items():
+            if levels := _levels(study, factor, backbone, members):
                 found.setdefault(factor, []).extend(levels)
-    tested = [(lv, lv.reference) for levels in found.values() for lv in levels if lv.reference]
-    differences = [level.evidence - reference.evidence for level, reference in tested]
-    for (level, _), comparison in zip(tested, judge(differences), strict=True):
-        level.comparison = comparison
     return found
 
 
-def choices(study: Study) -> list[Choice]:
-    """The best federated configuration on validation data, where there is a choice to make."""
-    federated = [g for g in study.groups if g.settings.get("setting") == "federated" and g.tests]
+def _choices(study: Study) -> list[Choice]:
+    federated = [
+        c for c in study.configurations if c.settings["setting"] == "federated" and c.tests
+    ]
     found = []
     for scenario, applies in SCENARIOS.items():
         if candidates := list(filter(applies, federated)):
-            best = choose(candidates)
-            rivals = [group for group in candidates if group.tests & best.tests]
-            verdicts = [comparison.verdict for _, _, comparison in against_best(rivals)]
-            if verdicts:
-                found.append(Choice(scenario, best, len(rivals), verdicts.count("worse")))
-    return found
+            best = study.choose(candidates)
+            rivals = (Comparison.of(one, best) for one in candidates if one is not best)
+            found.append(Choice(scenario, best, list(filter(None, rivals))))
+    return [choice for choice in found if choice.rivals]
 
 
-def _levels(study: Study, factor: str, backbone: Hashable, groups: Sequence[Group]) -> list[Level]:
-    others = [key for key in study.factors if factor not in (key, study.followers.get(key))]
-    blocks: dict[tuple, dict[Hashable, Group]] = {}
-    for group in groups:
-        if factor in group.settings and group.tests:
-            rest = tuple(group.settings.get(key, factors.ABSENT) for key in others)
-            blocks.setdefault(rest, {})[group.settings[factor]] = group
+def _levels(
+    study: Study, factor: str, backbone: Hashable, members: Sequence[Configuration]
+) -> list[Level]:
+    others = [key for key in study.factors if factor not in (key, study.linked.get(key))]
+    blocks: dict[tuple, dict[Hashable, Configuration]] = {}
+    for one in members:
+        if factor in one.settings and one.tests:
+            rest = tuple(one.settings.get(key, factors.ABSENT) for key in others)
+            blocks.setdefault(rest, {})[one.settings[factor]] = one
 
     # A mean over an uneven grid would credit this factor with the effects of the others.
-    def complete(values: frozenset, tests: frozenset) -> list[dict[Hashable, Group]]:
+    def complete(values: frozenset, tests: frozenset) -> list[dict[Hashable, Configuration]]:
         full = (block for block in blocks.values() if values <= block.keys())
         return [block for block in full if all(tests <= block[value].tests for value in values)]
 
     designs = dict.fromkeys(
         (frozenset(block), tests)
         for block in blocks.values()
-        if len(block) > 1 and (tests := frozenset.intersection(*(g.tests for g in block.values())))
+        if len(block) > 1 and (tests := frozenset.intersection(*(c.tests for c in block.values())))
     )
     if not designs:
         return []
@@ -94,7 +106,9 @@ def _levels(study: Study, factor: str, backbone: Hashable, groups: Sequence[Grou
     kept = complete(values, tests)
     levels: list[Level] = []
     for value in sorted(values, key=factors.order):
-        members = [block[value].on(tests) for block in kept]
-        evidence = Evidence.mean([member.evidence for member in members])
-        levels.append(Level(factor, value, backbone, members, evidence, next(iter(levels), None)))
+        side = Side(tuple(block[value].on(tests) for block in kept))
+        first = next(iter(levels), None)
+        levels.append(
+            Level(factor, value, backbone, side, first, first and Comparison(side, first.side))
+        )
     return levels

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from fedad.results.report.trial import Settings
+from fedad.results.report.runs import Settings
 from fedad.results.wording import natural
 
 # The design's main axes, in the order of a table's columns. One that varies is always shown.
@@ -14,6 +14,7 @@ TITLES = {
     "clients": "Clients",
     "batch_size": "Batch size",
     "evaluation": "Evaluation",
+    "code": "Code",
 }
 ABSENT = "\N{EN DASH}"
 _PHRASES = {"clients": "{} clients", "batch_size": "batch {}"}
@@ -37,7 +38,7 @@ _NAMES = {
     "dirichlet": "Dirichlet",
 }
 # Listed first, and so what the other levels are compared with.
-_USUAL = ("resnet18", "resnet50", "fedavg", "federated", "iid")
+_USUAL = ("resnet18", "resnet50", "fedavg", "federated", "iid", "none")
 
 
 def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]:
@@ -51,7 +52,7 @@ def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]
     keys = sorted(every, key=lambda key: not (key in causes or key.startswith("backbone.")))
     columns = {key: [settings.get(key, ABSENT) for settings in configurations] for key in keys}
     factors: list[str] = []
-    followers: dict[str, str] = {}
+    linked: dict[str, str] = {}
     for key, values in columns.items():
         if len(set(values)) < 2:
             continue
@@ -59,10 +60,10 @@ def find(configurations: Sequence[Settings]) -> tuple[list[str], dict[str, str]]
         if leaders:
             # agg.mu belongs to agg.name, even where another factor happens to decide it too.
             own = f"{key.partition('.')[0]}.name"
-            followers[key] = own if own in leaders else leaders[0]
+            linked[key] = own if own in leaders else leaders[0]
         if not leaders or key in TITLES:
             factors.append(key)
-    return factors, followers
+    return factors, linked
 
 
 def title(key: str) -> str:
@@ -87,7 +88,11 @@ def shown(key: str, value: Hashable) -> str | float:
 def phrase(key: str, value: Hashable) -> str:
     """A value in words that stand without a column title."""
     text = shown(key, value)
-    return _PHRASES.get(key, "{}").format(text) if key in TITLES else f"{key}={text}"
+    return (
+        _PHRASES.get(key, "{}").format(text)
+        if key in TITLES or key == "inputs"
+        else f"{key}={text}"
+    )
 
 
 def order(value: Hashable) -> tuple:

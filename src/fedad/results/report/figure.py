@@ -10,12 +10,16 @@ from typing import Any
 
 import matplotlib
 import matplotlib.figure
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from fedad.results.report.group import Group
+from fedad.results.report.configuration import Configuration
 from fedad.results.report.study import Study
+from fedad.results.report.table import Estimate
 
+MOST_NAMED = 16  # rows or columns that have room for their names
+_MOST_WRITTEN = 8  # cells a side that have room for their numbers
 _WIDTHS = {1: 3.5, 2: 5.0, 3: 7.0}  # inches: from a journal's column to its full text width
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 COLOURS = [f"#{c}" for c in ("0072B2", "D55E00", "009E73", "CC79A7", "E69F00", "56B4E9")]
@@ -54,7 +58,7 @@ def style() -> Iterator[None]:
         yield
 
 
-class Sheet:
+class Canvas:
     """A figure being drawn, as `panels` axes in rows of at most three."""
 
     def __init__(self, study: Study, panels: int, height: float) -> None:
@@ -68,15 +72,16 @@ class Sheet:
             self.figure.add_subplot(rows, columns, place + 1) for place in range(panels)
         ]
 
-    def marked(self, text: object, groups: Sequence[Group]) -> str:
+    def marked(self, text: object, members: Sequence[Configuration]) -> str:
         """A label, with a dagger if its runs, unlike others, were not pretrained."""
-        mark = "not pretrained"
-        dagger = mark not in self._study.marks and all(mark in group.marks for group in groups)
-        self._daggers |= dagger
-        return short(str(text), 70) + " †" * dagger
+        caveat = "not pretrained"
+        if caveat in self._study.caveats or not all(caveat in one.caveats for one in members):
+            return short(str(text), 70)
+        self._daggers = True
+        return f"{short(str(text), 70)} †"
 
-    def label(self, group: Group, width: int = 100) -> str:
-        return textwrap.fill(self.marked(self._study.label(group), [group]), width)
+    def label(self, one: Configuration, width: int = 100) -> str:
+        return textwrap.fill(self.marked(self._study.label(one), [one]), width)
 
     def legend(self, labels: Sequence[str], **line: Any) -> None:
         """Name the colours, in their order, under the panels."""
@@ -89,8 +94,8 @@ class Sheet:
 
     def finish(self, name: str, caption: str) -> Figure:
         # The caveats are in the picture, so that they go wherever it is pasted.
-        marks = [f"{mark} data" if mark == "synthetic" else mark for mark in self._study.marks]
-        if stamp := ", ".join(marks + ["† not pretrained"] * self._daggers):
+        caveats = [f"{c} data" if c == "synthetic" else c for c in self._study.caveats]
+        if stamp := ", ".join(caveats + (["† not pretrained"] if self._daggers else [])):
             self.figure.suptitle(stamp, x=0.995, ha="right", color="#A33A00", size=7)
             self.figure.set_figheight(self.figure.get_figheight() + 0.15)
         # Each save would otherwise work the layout out again.
@@ -100,6 +105,48 @@ class Sheet:
         self.figure.savefig(png, format="png", dpi=200, pil_kwargs={"compress_level": 3})
         self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         return Figure(name, caption, self._size[0], png.getvalue(), pdf.getvalue())
+
+
+def error_bars(
+    axes: Axes,
+    places: Sequence[float],
+    estimates: Sequence[Estimate],
+    colours: str | list[str],
+    marker: str = "o",
+    upright: bool = False,
+) -> None:
+    """Draw estimates as dots with their intervals, across the panel or `upright`."""
+    ends = [(one.value, *(one.interval or (one.value, one.value))) for one in estimates]
+    values, lows, highs = np.reshape(ends, (-1, 3)).T
+    (axes.vlines if upright else axes.hlines)(places, lows, highs, colors=colours, linewidth=1)
+    x, y = (places, values) if upright else (values, places)
+    axes.scatter(x, y, s=10, c=colours, marker=marker, zorder=3)
+
+
+def heatmap(
+    axes: Axes, values: np.ndarray, texts: list[str], rows: Sequence[str], columns: Sequence[str]
+) -> None:
+    edges = (np.arange(len(names) + 1) - 0.5 for names in (columns, rows))
+    top = max(1, np.nanmax(values, initial=1))
+    mesh = axes.pcolormesh(*edges, values, cmap="Blues", vmin=0, vmax=top)
+    axes.invert_yaxis()
+    if max(values.shape) <= _MOST_WRITTEN:
+        size = 7 if max(values.shape) <= 6 else 5.5
+        for ((row, column), value), text in zip(np.ndenumerate(values), texts, strict=True):
+            colour = "white" if value > 0.6 * top else "black"
+            axes.text(
+                column, row, text, ha="center", va="center", c=colour, size=size, in_layout=False
+            )
+    else:
+        axes.figure.colorbar(mesh, ax=axes)
+    across, down = (
+        [short(name) for name in names] if len(names) <= MOST_NAMED else []
+        for names in (columns, rows)
+    )
+    axes.set_xticks(range(len(across)), across, **slant(across))
+    axes.set_yticks(range(len(down)), down)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def short(name: str, most: int = 18) -> str:

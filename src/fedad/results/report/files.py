@@ -7,45 +7,49 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedad.files import atomic
+from fedad.files import Outputs, write_outputs
 from fedad.results.report.figure import Figure
 from fedad.results.report.sections import Chapter
-from fedad.results.report.table import Table, latex, markdown
+from fedad.results.report.table import ReportTable, latex, markdown
 
 PAGE = "report.html"
-_WRITTEN = ".written.json"
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage[T1]{fontenc}
 \usepackage{lmodern,booktabs,graphicx}"""
 
 
-def write(output: Path, title: str, chapters: Sequence[Chapter], omitted: Table) -> None:
+def write(output: Path, title: str, chapters: Sequence[Chapter], omitted: ReportTable) -> None:
+    """Write all files or none, and replace only those of an earlier report."""
     files = dict(_files(title, chapters, omitted))
-    for name, content in files.items():
-        with atomic(output / name) as scratch:
-            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
-    # A table of an earlier report must not pass for a current one. The user's own files stay.
-    record = output / _WRITTEN
-    stale = set(json.loads(record.read_bytes())) - files.keys() if record.exists() else set()
-    for path in [*output.glob("*"), *output.glob("*/*")]:
-        if path.relative_to(output).as_posix() in stale:
-            path.unlink()
-    with atomic(record) as scratch:
-        scratch.write_text(json.dumps(list(files)), encoding="utf-8")
+    write_outputs(Outputs(output, "report", files, unrecorded=lambda: _unrecorded(output)))
+
+
+def _unrecorded(output: Path) -> list[str]:
+    """The files that fedad 0.1.0 listed as its own, unless they were edited since."""
+    record = output / ".written.json"
+    try:
+        names, written = json.loads(record.read_bytes()), record.stat().st_mtime
+        present = [name for name in names if (output / name).is_file()]
+    except (OSError, ValueError, TypeError):
+        return []
+    return [record.name, *(name for name in present if (output / name).stat().st_mtime <= written)]
 
 
 def _files(
-    title: str, chapters: Sequence[Chapter], omitted: Table
+    title: str, chapters: Sequence[Chapter], omitted: ReportTable
 ) -> Iterator[tuple[str, str | bytes]]:
     body = []
     for chapter in chapters:
         prefix = chapter.prefix
-        yield f"{prefix}methods.md", markdown(chapter.methods) + "\n"
-        yield f"{prefix}methods.tex", latex(chapter.methods) + "\n"
-        body.append(rf"\section*{{{latex(chapter.study.name)}}}\input{{{prefix}methods}}")
+        yield f"{prefix}methods.md", "\n\n".join(map(markdown, chapter.methods)) + "\n"
+        yield f"{prefix}methods.tex", "\n\n".join(map(latex, chapter.methods)) + "\n"
+        points = [rf"\item {{}}{latex(text)}" for text in [*chapter.caveats, *chapter.findings]]
+        body += [rf"\section*{{{latex(chapter.study.name)}}}", latex(chapter.scope)]
+        body += [r"\begin{itemize}", *points, r"\end{itemize}"]
+        body.append(rf"\subsection*{{Methods}}\input{{{prefix}methods}}")
         for item in (item for section in chapter.sections for item in section.items):
-            if isinstance(item, Table):
+            if isinstance(item, ReportTable):
                 yield from _table(item, prefix)
                 # A long table is many floats, and LaTeX holds only so many at a time.
                 flush = r"\clearpage" if len(item.rows) > 20 else ""
@@ -58,7 +62,7 @@ def _files(
                     rf"\includegraphics[scale=0.95]{{figures/{prefix}{item.name}}}"
                     rf"\caption{{{latex(item.caption)}}}\end{{figure}}"
                 )
-            elif item and item != chapter.methods:
+            elif item and item not in chapter.methods:
                 body.append(rf"\par {latex(item)}")
         body.append(r"\clearpage")
     if omitted.rows:
@@ -77,14 +81,14 @@ def _files(
     yield PAGE, page
 
 
-def _table(table: Table, prefix: str) -> Iterator[tuple[str, str]]:
+def _table(table: ReportTable, prefix: str) -> Iterator[tuple[str, str]]:
     stem = f"tables/{prefix}{table.name}"
     yield f"{stem}.csv", table.csv()
     yield f"{stem}.md", table.markdown()
     yield f"{stem}.tex", table.latex(prefix)
 
 
-def _page(title: str, chapters: Sequence[Chapter], omitted: Table) -> str:
+def _page(title: str, chapters: Sequence[Chapter], omitted: ReportTable) -> str:
     templates = Environment(
         loader=PackageLoader("fedad.results.report", ""),
         autoescape=True,

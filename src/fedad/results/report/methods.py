@@ -1,77 +1,109 @@
-"""A methods paragraph, written from the runs' own settings."""
+"""A methods text, written from the runs' own settings."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import pandas as pd
 
-from fedad.results.metrics import RESAMPLES
+from fedad.results import bootstrap
 from fedad.results.report import factors
+from fedad.results.report.configuration import Configuration
+from fedad.results.report.references import cite, references
+from fedad.results.report.runs import FOLDS, UNSEEN_SITE
 from fedad.results.report.study import Study
-from fedad.results.report.trial import Settings
-from fedad.results.wording import natural, series
+from fedad.results.wording import count, natural, series
 
-_OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
-_PARTITIONS = {"iid": "at random", "dirichlet": "with Dirichlet label skew", "site": "by site"}
-_MOST_VALUES = 8
+Sentences = dict[str, str]  # by topic
 
-
-class _Configurations:
-    def __init__(self, members: Sequence[Settings]) -> None:
-        self.members = members
-
-    def __bool__(self) -> bool:
-        return bool(self.members)
-
-    def where(self, key: str, holds: Callable[[Hashable], bool] = bool) -> "_Configurations":
-        return _Configurations([one for one in self.members if holds(one.get(key))])
-
-    def either(self, key: str, word: str = "or") -> str:
-        return _either((factors.shown(key, one[key]) for one in self.members if key in one), word)
-
-    def qualified(self, clause: str, key: str, holds: Callable[[Hashable], bool] = bool) -> str:
-        """The clause if it is true of any configuration, limited if it is not true of all."""
-        some = self.where(key, holds)
-        if not some:
-            return ""
-        return clause.format(some.either(key)) + self.limit(some)
-
-    def limit(self, some: "_Configurations") -> str:
-        if len(some.members) == len(self.members):
-            return ""
-        names = {one.get("backbone.name") for one in some.members}
-        if len(self.where("backbone.name", names.__contains__).members) == len(some.members):
-            return f" (for {some.either('backbone.name', 'and')})"
-        return " (in some configurations)"
+_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
+_SCHEDULES = {"constant": "constant", "onecycle": "one-cycle", "cosine": "cosine"}
 
 
-def paragraph(study: Study, compared: bool) -> str:
-    every = _Configurations([group.settings for group in study.groups])
-    parts = [_data(study, every), _models(study, every), _federation(study, every)]
-    parts += [_training(every), _statistics(study, compared)]
-    return " ".join(sentence for part in parts for sentence in part if sentence)
-
-
-def _data(study: Study, every: _Configurations) -> list[str]:
-    data = study.facts.data
-    kind = "a synthetic data set" if "synthetic" in study.marks else "a data set"
-    size = f"{data.scans:,} scans of {data.people:,} people" if data.people and data.scans else ""
-    splits = {
-        "hold-out": f"training, validation and test sets{_shares(study)}",
-        "cross-validation": "five folds, each with its own validation people",
-    }
-    ways = _either(splits[str(one["evaluation"])] for one in every.members)
-    seeds = _either((trial.seed for trial in study.trials), "and")
-    several = len({trial.seed for trial in study.trials}) > 1
-    return [
-        f"We used {kind}{f' of {size}' if size else ''}, labelled {_list(study.facts.classes)}.",
-        f"People, not scans, were split into {ways}, stratified by label, with "
-        f"{'seeds' if several else 'seed'} {seeds}.",
+def paragraphs(study: Study, compared: bool) -> list[str]:
+    """Data, models, training, statistics and references. A sentence that is true of only some
+    configurations says which."""
+    parts = [
+        [_cohort(study), *_merged(study, [_split(one) for one in study.configurations])],
+        _merged(study, [_inputs(one) | _model(one) for one in study.configurations]),
+        _merged(study, [_federation(one) | _training(one) for one in study.configurations]),
+        _statistics(study, compared),
     ]
+    text = [" ".join(filter(None, part)) for part in parts]
+    return [*text, references(" ".join(text))]
 
 
-def _shares(study: Study) -> str:
+def _merged(study: Study, described: Sequence[Sentences]) -> Iterator[str]:
+    for topic in dict.fromkeys(topic for sentences in described for topic in sentences):
+        said: dict[str, list[Configuration]] = {}
+        for one, sentences in zip(study.configurations, described, strict=True):
+            if sentences.get(topic):
+                said.setdefault(sentences[topic], []).append(one)
+        for sentence, members in said.items():
+            if len(members) < len(study.configurations):
+                sentence = f"With {_which(study, members)}, {sentence}"
+            yield f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _which(study: Study, members: Sequence[Configuration]) -> str:
+    """Name exactly these configurations, by as few factors as it takes."""
+    others = [one for one in study.configurations if one not in members]
+    options = (keys for size in (1, 2) for keys in combinations(study.factors, size))
+    for keys in (*options, study.factors):
+
+        def name(one: Configuration, keys: Sequence[str] = keys) -> str:
+            return " + ".join(factors.phrase(k, one.settings[k]) for k in keys if k in one.settings)
+
+        names = dict.fromkeys(map(name, members))
+        if all(names) and not names.keys() & map(name, others):
+            break
+    return series(list(names))
+
+
+def _cohort(study: Study) -> str:
+    data, cohort = study.facts.data, study.runs[0].run.cohort
+    text = "We used a synthetic data set" if "synthetic" in study.caveats else "We used a data set"
+    if data.people and len({run.facts.data.scans for run in study.runs}) == 1 and data.scans:
+        text += f" of {data.scans:,} scans"
+    text += f" of {data.people:,} people" if data.people else ""
+    classes = list(study.facts.classes)
+    if cohort is not None:
+        people = cohort.drop_duplicates(["subject", "label"])["label"].tolist()
+        classes = [f"{name} ({count(people.count(name), 'person', 'people')})" for name in classes]
+        sites = set(cohort["site"].tolist()) - {""}
+        text += f" from {len(sites)} sites" if len(sites) > 1 else ""
+    return f"{text}, labelled {series(classes)}." if classes else f"{text}."
+
+
+def _split(one: Configuration) -> Sentences:
+    s, first = one.settings, one.runs[0].run
+    if s["evaluation"] == UNSEEN_SITE:
+        sites = sorted({str(run.test_site) for run in one.runs}, key=natural)
+        who = f"sites {series(sites)} were each" if len(sites) > 1 else f"site {sites[0]} was"
+        split = f"{who} left out of training, scaling and model choice, and used as the test set"
+    elif s["evaluation"] == FOLDS:
+        split = (
+            f"people, not scans, were split into {s['folds']} folds, each with validation people"
+        )
+        ran = sorted({str(run.fold) for run in one.runs}, key=natural)
+        split += f" (folds run: {', '.join(ran)})" if len(ran) != s["folds"] else ""
+    else:
+        split = (
+            f"people, not scans, were split into training, validation and test sets{_shares(one)}"
+        )
+    if s.get("data.columns.role"):
+        split += f", as given in the column {s['data.columns.role']}"
+    elif first.config.get("roles_from"):
+        split += ", as in an earlier run"
+    elif s["evaluation"] != UNSEEN_SITE:
+        split += ", stratified by label"
+    seeds = sorted({str(run.seed) for run in one.runs}, key=natural)
+    seed = f"the seeds were {series(seeds)}" if len(seeds) > 1 else f"the seed was {seeds[0]}"
+    return {"split": split, "seeds": seed}
+
+
+def _shares(one: Configuration) -> str:
     """As they came out, which in a small cohort can be far from what the split aims at."""
-    cohorts = [t.run.cohort for t in study.trials if t.fold is None and t.run.cohort is not None]
+    cohorts = [own for run in one.runs if (own := run.run.cohort) is not None]
     if not cohorts:
         return ""
     roles = pd.concat(cohort.drop_duplicates("subject")["role"] for cohort in cohorts)
@@ -79,136 +111,156 @@ def _shares(study: Study) -> str:
     return f" ({series(shares)} %)"
 
 
-def _models(study: Study, every: _Configurations) -> list[str]:
-    images = every.where("backbone.networks", lambda networks: networks != "[]")
-    starts = {"imagenet": "ImageNet weights", "none": "random weights"}
-    origins: dict[str, list[Settings]] = {}
-    for group in study.groups:
-        if group.settings in images.members:
-            weights = (
-                "none" if "not pretrained" in group.marks else group.settings["backbone.weights"]
+def _inputs(one: Configuration) -> Sentences:
+    s, found = one.settings, {}
+    if s["backbone.networks"] != "[]":
+        if s["preprocess.register"]:
+            found["registration"] = (
+                f"each scan was bias-corrected with N4{cite('n4')} and registered to MNI space"
             )
-            origins.setdefault(starts.get(str(weights), "given weights"), []).append(group.settings)
-    sentences = [f"We evaluated {every.either('backbone.name', 'and')} models."]
-    if images:
-        start = _list([text + images.limit(_Configurations(own)) for text, own in origins.items()])
-        shapes = _either(
-            "volumes"
-            if one.get("view") == "volume"
-            else f"images of {one['image_size']} pixels a side"
-            for one in images.members
+        slices = int(str(s["preprocess.slices"]))
+        if s["view"] == "volume":
+            found["view"] = "whole volumes were used"
+        else:
+            apart = f" {s['preprocess.spacing']:g} mm apart" if slices > 1 else ""
+            taken = count(slices, f"{s['view']} slice")
+            found["view"] = f"from any volume, we took {taken}{apart}"
+        scaling = "its percentiles" if s["preprocess.intensity"] == "percentile" else "its range"
+        found["size"] = (
+            f"each image was scaled to [0, 1] by {scaling} and resized to {s['image_size']} "
+            "pixels a side"
         )
-        frozen = images.qualified(
-            ", frozen up to {}", "backbone.freeze", lambda stage: stage not in ("none", "auto")
-        )
-        stem = images.where("backbone.freeze", "auto".__eq__).where(
-            "backbone.weights", "none".__ne__
-        )
-        frozen += f", with a frozen stem{images.limit(stem)}" if stem else ""
-        sentences.append(f"Image networks read {shapes} and started from {start}{frozen}.")
-        steps = [
-            images.qualified("bias-corrected and registered to MNI space", "preprocess.register"),
-            images.qualified("cut into {} slices", "preprocess.slices", lambda n: n != 1),
-        ]
-        sentences.append(f"Each scan was {_list(steps)}." * any(steps))
-    if tables := every.where("backbone.reads_table"):
-        widths = _either(str(one["data.features"]).count(",") + 1 for one in tables.members)
-        sentences.append(
-            f"The table branch read {widths} clinical variable{'s' * (widths != '1')}, imputed "
-            "and scaled from training rows only."
-        )
-    return sentences
+        if s["augment.enabled"]:
+            found["augmentation"] = (
+                f"training images were mirrored with probability {s['augment.flip']:g}, rotated "
+                f"by up to {s['augment.rotate']:g} degrees, shifted by up to "
+                f"{s['augment.shift']:g} of a side, zoomed by up to {s['augment.zoom']:g} and "
+                f"given noise of standard deviation {s['augment.noise']:g}"
+            )
+    if s["backbone.reads_table"]:
+        features = one.runs[0].run.config["data"]["features"]
+        names = series(features) if len(features) <= 20 else f"{len(features)} columns"
+        found["table"] = f"the table's inputs were {names}, imputed and scaled from training rows"
+    return found
 
 
-def _federation(study: Study, every: _Configurations) -> list[str]:
-    sentences = []
-    if apart := [group for group in study.groups if group.settings["setting"] != "centralized"]:
-        ways = _either(
-            _PARTITIONS.get(str(group.settings["partition.name"]), "")
-            + (f" (alpha {alpha})" if (alpha := group.settings.get("partition.alpha")) else "")
-            for group in apart
+def _model(one: Configuration) -> Sentences:
+    s, found = one.settings, {}
+    name = str(s.get("backbone._target_") or factors.shown("backbone.name", s["backbone.name"]))
+    networks = one.runs[0].run.config["backbone"]["networks"]
+    if networks:
+        own = [f"{factors.shown('backbone.name', n)}{cite(n)}" for n in networks if n != "custom"]
+        found["network"] = f"the image network was {series(own) or name}"
+        weights = {"imagenet": "pretrained weights", "none": "random weights"}
+        start = weights.get(str(s["backbone.weights"]), f"the weights in {s['backbone.weights']}")
+        found["start"] = f"image networks started from {start}"
+        frozen = s["backbone.freeze"]
+        frozen = (
+            ("none" if s["backbone.weights"] == "none" else "stem") if frozen == "auto" else frozen
         )
-        clients = _either(group.clients for group in apart)
-        sentences.append(f"People were assigned to {clients} clients {ways}.")
-    if federated := every.where("setting", "federated".__eq__):
-        share = federated.either("fraction")
-        who = "every client" if share in ("1", "1.0") else f"a share of {share} of the clients"
-        epochs = federated.either("local_epochs")
-        equally = federated.qualified(
-            ", with equal weights for all clients", "weighting", lambda kind: kind == "uniform"
+        if s.get("backbone.lora"):
+            found["frozen"] = (
+                f"only the head and adapters of rank {s['backbone.lora']} trained{cite('lora')}"
+            )
+        elif frozen != "none":
+            found["frozen"] = f"layers up to and including {frozen} were frozen"
+    if s["backbone.reads_table"]:
+        widths = [str(width) for width in one.runs[0].run.config["backbone"]["table"]["hidden"]]
+        kind = (
+            f"a perceptron with hidden layers of {series(widths)} units"
+            if widths
+            else "a linear model"
         )
-        sentences.append(
-            f"In each round of federated training, {who} trained for {epochs} local "
-            f"epoch{'s' * (epochs != '1')}, and the models were combined by "
-            f"{_either(map(_aggregator, federated.members))}{equally}."
-        )
-        cut = federated.where("split", "none".__ne__)
-        extras = cut.qualified(", with labels kept at the client", "u_shaped")
-        extras += cut.qualified(", with 8-bit activations and gradients", "quantize")
-        sentences.append(
-            f"Networks were split between client and server after {cut.either('split')}"
-            f"{federated.limit(cut)}, as in SplitFed {cut.either('splitfed')}{extras}." * bool(cut)
-        )
-    if every.where("setting", "centralized".__eq__):
-        sentences.append("Centralized training pooled all training data.")
-    if every.where("setting", "isolated".__eq__):
-        sentences.append("In isolated training, each client trained and tested a model of its own.")
-    return sentences
+        norm = " and batch normalisation" if s["backbone.table.batch_norm"] and widths else ""
+        found["branch"] = f"the table was read by {kind}{norm}"
+        if networks:
+            joined = "joining embeddings" if s["backbone.fusion"] == "concat" else "adding outputs"
+            found["fusion"] = f"the two branches were fused by {joined}"
+    return found
 
 
-def _aggregator(settings: Settings) -> str:
-    own = [key for key in settings if key.startswith("agg.") and key != "agg.name"]
-    values = ", ".join(f"{key.removeprefix('agg.')} {settings[key]}" for key in own)
-    return f"{factors.shown('agg.name', settings['agg.name'])}{f' ({values})' if own else ''}"
+def _federation(one: Configuration) -> Sentences:
+    s = one.settings
+    if s["setting"] == "centralized":
+        return {"setting": "all training data was pooled"}
+    ways = {
+        "iid": "at random",
+        "dirichlet": f"with Dirichlet label skew (alpha {s['partition.alpha']})",
+        "site": "by site",
+    }
+    way = ways[str(s["partition.name"])]
+    found = {"clients": f"people were assigned to {count(one.clients, 'client')} {way}"}
+    if s["setting"] == "isolated":
+        return found | {"setting": "each client trained and tested a model of its own"}
+    who = "every client" if s["fraction"] == 1 else f"a share of {s['fraction']} of the clients"
+    epochs = count(int(str(s["local_epochs"])), "local epoch")
+    own = [f"{k[4:]} {s[k]}" for k in s if k.startswith("agg.") and k != "agg.name"]
+    method = f"{factors.shown('agg.name', s['agg.name'])}{cite(str(s['agg.name']))}"
+    weights = "equally" if s["weighting"] == "uniform" else "by their training scans"
+    found |= {
+        "round": f"in each round, {who} trained for {epochs}",
+        "aggregator": f"models were combined by {method}{f', with {series(own)}' if own else ''}",
+        "weighting": f"clients were weighted {weights}",
+    }
+    if s["split"] != "none":
+        extras = {"labels kept at the client": s["u_shaped"], "8-bit activations": s["quantize"]}
+        used = series([extra for extra, applies in extras.items() if applies])
+        found["cut"] = (
+            f"the network was split between client and server after {s['split']}, as in SplitFed "
+            f"{s['splitfed']}{cite('splitfed')}{f', with {used}' if used else ''}"
+        )
+    return found
 
 
-def _training(every: _Configurations) -> list[str]:
-    optimizers = _either(_OPTIMIZERS.get(str(one["optimizer"]), "") for one in every.members)
-    tables = every.where("backbone.reads_table")
-    images = every.where("backbone.networks", lambda networks: networks != "[]")
-    details = [
-        f"a learning rate of {every.either('lr')}",
-        tables.qualified("a rate of {} for the table branch", "table_lr"),
-        every.qualified("a one-cycle schedule", "schedule", lambda kind: kind == "onecycle"),
-        every.qualified("weight decay {}", "weight_decay"),
-        f"batches of {every.either('batch_size')}",
-        every.qualified("gradient norms clipped at {}", "clip"),
-        images.qualified("image augmentation", "augment.enabled"),
-        every.qualified("random oversampling of rarer classes in training data", "oversample"),
+def _training(one: Configuration) -> Sentences:
+    s = one.settings
+    optimizer = f"{_OPTIMIZERS[str(s['optimizer'])]}{cite(str(s['optimizer']))}"
+    momentum = f" with momentum {s['momentum']}" if s["momentum"] else ""
+    rate = f"the learning rate was {s['lr']:g}, on a {_SCHEDULES[str(s['schedule'])]} schedule"
+    if s["table_lr"] and s["backbone.reads_table"]:
+        rate += f", and {s['table_lr']:g} for the table branch"
+    measure = f"validation {one.scorer.noun(str(s['select']))}"
+    stopping = f", and stopped after {s['patience']} without improvement" if s["patience"] else ""
+    clipped = f", and gradient norms were clipped at {s['clip']:g}" if s["clip"] else ""
+    oversampled = s["oversample"] and one.runs[0].facts.classes
+    loss = s.get("loss._target_")
+    return {
+        "optimizer": f"the optimizer was {optimizer}{momentum}",
+        "loss": f"the loss was {loss}" if loss else "",
+        "rate": rate,
+        "batches": f"batches held {s['batch_size']} scans",
+        "decay": f"weight decay was {s['weight_decay']:g}{clipped}",
+        "oversampling": "rarer classes were oversampled in training" if oversampled else "",
+        "rounds": f"training ran for at most {count(int(str(s['rounds'])), 'round')}{stopping}",
+        "select": f"{measure} chose the round whose model was tested",
+    }
+
+
+def _statistics(study: Study, compared: bool) -> Iterator[str]:
+    scorer, configurations = study.scorer, study.configurations
+    if len(configurations) > 1:
+        yield f"Among configurations, we chose the one with the {study.criterion}."
+    yield scorer.definition
+    yield study.pooling.replace(" are ", " were ").strip()
+    if tested := max(one.main.people for one in configurations):
+        yield (
+            f"Intervals are 95 % intervals from {bootstrap.resamples(tested):,} Bayesian bootstrap "
+            f"resamples of people{cite('bootstrap')}, with a mid-p correction for small samples."
+        )
+        if any(one.inflation > 1 for one in configurations):
+            yield "Where one run's test people trained another, variances were up to doubled."
+        strata = max((one.strata_name for one in configurations), key=len)
+        among = f" among people of the same {strata}" if strata else ""
+        yield f"{scorer.title(scorer.tested[0])}{among} was tested against chance."
+    if compared:
+        yield (
+            f"Differences in {series([scorer.noun(name) for name in scorer.tested])}{among} were "
+            f"tested on paired resamples, with Holm's correction{cite('holm')} at the 5 % level."
+        )
+    software = [
+        f"{name} {series(sorted(found))}"
+        for name in ("fedad", "torch")
+        if (found := {str(r.facts.versions[name]) for r in study.runs if name in r.facts.versions})
     ]
-    stopping = every.qualified(
-        ", stopping after {} rounds without a lower validation loss", "patience"
-    )
-    return [
-        f"We trained with {optimizers}, {_list(details)}.",
-        f"Training ran for at most {every.either('rounds')} rounds{stopping}, and the round with "
-        "the lowest validation loss gave the model that was tested.",
-    ]
-
-
-def _statistics(study: Study, compared: bool) -> list[str]:
-    classes, versions = study.facts.classes, [t.facts.versions for t in study.trials]
-    used = {name: {v[name] for v in versions if name in v} for name in ("fedad", "torch")}
-    software = _list([f"{name} {_either(found, 'and')}" for name, found in used.items() if found])
-    return [
-        f"F1 and AUC take {classes[1]} as the positive class."
-        if len(classes) == 2
-        else "F1 and one-against-rest AUC are macro averages.",
-        study.pooling.replace(" are ", " were ").strip(),
-        f"Intervals are 95 % percentile intervals from {RESAMPLES:,} bootstrap resamples of people."
-        * any(group.repeats for group in study.groups),
-        "Balanced accuracies were compared on the same test people by paired permutation tests, "
-        "with Holm's correction at the 5 % level." * compared,
-        f"We used {software}." * bool(software),
-    ]
-
-
-def _either(values: Iterable[object], word: str = "or") -> str:
-    texts = sorted({str(value) for value in values}, key=natural)
-    if len(texts) > _MOST_VALUES and all(text[0].isdigit() for text in texts):
-        return f"{texts[0]} to {texts[-1]}"
-    return series(texts, word)
-
-
-def _list(items: Iterable[str]) -> str:
-    return series([item for item in items if item])
+    if software:
+        yield f"We used {series(software)}."

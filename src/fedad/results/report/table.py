@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
 
+from fedad.results.estimates import Estimates
 from fedad.results.wording import estimate, number
 
 _LATEX_ROWS = 40  # as many as fit on a page
@@ -44,6 +46,10 @@ class Estimate(NamedTuple):
     interval: Sequence[float] | None
     form: str = ".3f"
 
+    @classmethod
+    def of(cls, estimates: Estimates, name: str, form: str = ".3f") -> "Estimate":
+        return cls(estimates.scores[name], estimates.interval(name), form)
+
     def __str__(self) -> str:
         return estimate(self.value, self.interval, self.form)
 
@@ -56,10 +62,11 @@ class Spread(NamedTuple):
     mean: float
     deviation: float | None
     form: str = ".3f"
+    mean_form: str = ""  # if it differs from the deviation's
 
     def __str__(self) -> str:
         spread = "" if pd.isna(self.deviation) else f" ± {number(self.deviation, self.form)}"
-        return number(self.mean) + spread
+        return number(self.mean, self.mean_form or self.form) + spread
 
     def columns(self, title: str) -> dict[str, float | None]:
         return {title: self.mean, f"{title} SD": self.deviation}
@@ -71,8 +78,8 @@ _MEASURED = (Number, Estimate, Spread)
 
 
 @dataclass(frozen=True)
-class Table:
-    """`marks` are caveats that hold for every row. A column with nothing in it is dropped.
+class ReportTable:
+    """`caveats` hold for every row. A column with nothing in it is dropped.
 
     The columns in `captioned` are stated in the caption, and so are written to CSV alone.
     """
@@ -80,19 +87,20 @@ class Table:
     name: str
     caption: str
     rows: Sequence[Row]
-    marks: Sequence[str] = ()
+    caveats: Sequence[str] = ()
     captioned: Sequence[str] = ()
 
-    @property
+    @cached_property
     def header(self) -> list[str]:
         return [title for title in self._titles if title not in self.captioned]
 
-    @property
+    @cached_property
     def _titles(self) -> list[str]:
-        titles = dict.fromkeys(title for row in self.rows for title in row)
+        fullest_first = sorted(self.rows, key=len, reverse=True)
+        titles = dict.fromkeys(title for row in fullest_first for title in row)
         return [t for t in titles if any(row.get(t) not in (None, "") for row in self.rows)]
 
-    @property
+    @cached_property
     def body(self) -> list[list[str]]:
         header = self.header
         return [[_text(row.get(title)) for title in header] for row in self.rows]
@@ -104,7 +112,7 @@ class Table:
 
     @property
     def legend(self) -> str:
-        return self.caption + (f" All runs: {', '.join(self.marks)}." if self.marks else "")
+        return self.caption + (f" All runs: {', '.join(self.caveats)}." if self.caveats else "")
 
     def frame(self) -> pd.DataFrame:
         """Unrounded numbers, with the ends of each interval in columns of their own."""
@@ -114,8 +122,8 @@ class Table:
             for title in header:
                 cell = row.get(title)
                 record |= cell.columns(title) if isinstance(cell, _MEASURED) else {title: cell}
-            if self.marks:
-                record["Notes"] = ", ".join([*self.marks, _text(row.get("Notes"))]).strip(", ")
+            if self.caveats:
+                record["Notes"] = ", ".join([*self.caveats, _text(row.get("Notes"))]).strip(", ")
             records.append(record)
         return pd.DataFrame(records)
 

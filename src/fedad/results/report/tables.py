@@ -1,201 +1,233 @@
-"""The report's tables."""
+"""The tables that every task has."""
 
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
-from fedad.results.metrics import NAMES
+from fedad.results.estimates import Estimates
 from fedad.results.report import factors
 from fedad.results.report.compare import METHOD, Comparison
+from fedad.results.report.configuration import Configuration
 from fedad.results.report.effects import BACKBONE, Choice, Level
-from fedad.results.report.group import Evidence, Group
+from fedad.results.report.runs import TRAFFIC
 from fedad.results.report.study import Omitted, Study
-from fedad.results.report.table import Number, Row, Table
-from fedad.results.wording import count, marks, natural
+from fedad.results.report.table import Estimate, Number, ReportTable, Row
+from fedad.results.wording import natural
 
-INTERVALS = "Brackets hold 95 % intervals by bootstrap over people."
-EXTENT = ("Majority accuracy", "Test people", "Runs")
-_MOST_SITES = 30
-
-
-def metric_title(study: Study, name: str) -> str:
-    return f"F1 ({study.facts.classes[1]})" if name == "f1_positive" else NAMES[name]
+INTERVALS = "Brackets hold 95 % intervals."
+MOST_SITES = 30
 
 
-def estimates(study: Study, evidence: Evidence) -> Row:
-    shown = ("accuracy", "balanced_accuracy", study.f1, "auc")
-    return {metric_title(study, name): evidence.estimate(name) for name in shown}
+def scores(study: Study, estimates: Estimates, names: Sequence[str] = ()) -> Row:
+    """Cells for these metrics, or for the main ones."""
+    return {study.scorer.title(n): Estimate.of(estimates, n) for n in names or study.scorer.main}
 
 
-def chance(group: Group, name: str) -> float:
-    """What always answering the commonest training class scores."""
-    return float(np.array([t.facts.baseline[name] for t in group.trials], dtype=float).mean())
+def baseline_titles(study: Study) -> dict[str, str]:
+    return {"constant": study.scorer.baseline_title, "site": "Site-only", "client": "Client-only"}
 
 
-def extent(group: Group) -> Row:
-    """What a result rests on, and what it has to beat."""
-    majority = Number(chance(group, "accuracy"))
-    return dict(zip(EXTENT, (majority, group.people, len(group.trials)), strict=True))
+def extent(study: Study, one: Configuration) -> Row:
+    """What a result has to beat, and what it rests on."""
+    name, row = study.scorer.main[0], Row()
+    for kind, title in baseline_titles(study).items():
+        value = one.baseline(kind, name)
+        row[f"{title} {study.scorer.noun(name)}"] = None if np.isnan(value) else Number(value)
+    return row | {"Test people": one.main.people or None, "Runs": len(one.runs)}
 
 
-def results(study: Study) -> Table:
-    rows = [
-        study.cells(group)
-        | estimates(study, group.evidence)
-        | extent(group)
-        | {"Notes": study.notes(group)}
-        for group in study.groups
-    ]
+def results(study: Study) -> ReportTable:
+    scorer, rows = study.scorer, []
+    within = f"{scorer.title(scorer.tested[0])} within sites"
+    for one in study.configurations:
+        cells = scores(study, one.main)
+        cells[within] = Estimate.of(one.within, scorer.tested[0]) if one.strata_name else None
+        row = study.row(one, cells | extent(study, one))
+        notes = [study.notes(one), *scorer.warnings(one.main.scores)]
+        rows.append(row | {"Notes": ", ".join(filter(None, notes))})
+    caption = f"Test results.{study.pooling} {INTERVALS}"
+    if any(row[within] for row in rows):
+        caption += " Within sites, only people of the same site and client are compared."
+    return study.table("results", caption, rows, *extent(study, study.configurations[0]))
+
+
+def baselines(study: Study) -> ReportTable:
+    rows: list[Row] = []
+    for kind, title in baseline_titles(study).items():
+        values = {
+            one: Row(
+                {study.scorer.title(n): Number(one.baseline(kind, n)) for n in study.scorer.main}
+            )
+            for one in study.featured
+            if kind in one.runs[0].baselines
+        }
+        if len(values) == len(study.featured) and len(set(map(repr, values.values()))) == 1:
+            rows.append({"Baseline": title, "For": None} | values.popitem()[1])
+        else:
+            rows += [
+                {"Baseline": title, "For": study.described(one)} | cells
+                for one, cells in values.items()
+            ]
     caption = (
-        f"Test results.{study.pooling} {INTERVALS} The "
-        "majority baseline always answers the commonest training class, and has a balanced "
-        f"accuracy of {1 / len(study.facts.classes):.3f}."
+        "What can be scored without looking at a scan or a value: one answer for everybody, or "
+        "one for each site or client, learnt from the training people. Averaged over the runs."
     )
-    return study.table("results", caption, rows, *EXTENT)
+    return study.table("baselines", caption, rows)
 
 
-def spread(study: Study) -> Table:
-    names = [name for name in NAMES if name in study.facts.test]
+def people(study: Study) -> ReportTable:
+    repeated = any(r.facts.scans > len(r.test_people) > 0 for r in study.runs)
     rows = [
-        study.cells(group)
-        | {"Runs": len(group.trials)}
-        | {metric_title(study, name): group.spread(name) for name in names}
-        | {"Notes": study.notes(group)}
-        for group in study.groups
+        study.row(one, scores(study, one.per_person))
+        for one in study.featured
+        if repeated and one.repeats
     ]
-    caption = "Every test metric, as the mean ± standard deviation over seeds and folds."
+    caption = "Test results with each person counted once, by the mean of their scans' predictions."
+    return study.table("people", f"{caption} {INTERVALS}", rows)
+
+
+def spread(study: Study) -> ReportTable:
+    names = [name for name in study.configurations[0].main.overall if name != "recall"]
+    names = sorted(names, key=lambda name: name not in study.scorer.main)
+    rows = [
+        study.row(
+            one, {"Runs": len(one.runs)} | {study.scorer.title(n): one.spread(n) for n in names}
+        )
+        for one in study.configurations
+    ]
+    caption = "Test metrics as the mean ± standard deviation over the runs."
     return study.table("spread", caption, rows, "Runs")
 
 
-def comparisons(study: Study, pairs: Sequence[tuple[Group, Group, Comparison]]) -> Table:
+def comparisons(
+    study: Study, pairs: Sequence[tuple[Configuration, Configuration, Comparison]]
+) -> ReportTable:
     references = list(dict.fromkeys(best for _, best, _ in pairs))
     alone = len(references) == 1
     rows = [
-        study.cells(group)
-        | {"Against": None if alone else study.label(best)}
-        | {"Test people": len(comparison.difference.credit)}
-        | comparison.cells
-        | {"Notes": study.notes(group)}
-        for group, best, comparison in pairs
+        study.row(
+            one,
+            {"Against": None if alone else study.label(best)}
+            | {"Test people": comparison.difference().people}
+            | comparison.cells(),
+        )
+        for one, best, comparison in pairs
     ]
-    named = f" ({described(study, references[0])})" if alone else ""
-    caption = (
-        f"Each configuration minus the one that was best on validation data{named}. "
-        f"{METHOD} for {count(len(pairs), 'comparison')}."
-    )
+    named = f" ({study.described(references[0])})" if alone else ""
+    caption = f"Each configuration minus the one with the {study.criterion}{named}. {METHOD}"
     return study.table("comparisons", caption, rows, "Test people")
 
 
-def described(study: Study, group: Group) -> str:
-    return "; ".join(filter(None, [study.label(group), study.notes(group)]))
-
-
-def effect(study: Study, levels: Sequence[Level], tests: int) -> Table:
-    factor = levels[0].factor
+def effect(study: Study, levels: Sequence[Level]) -> ReportTable:
+    factor, scorer = levels[0].factor, study.scorer
     rows: list[Row] = []
     for level in levels:
         row: Row = {"Backbone": factors.shown(BACKBONE, level.backbone)} if level.backbone else {}
         row[factors.title(factor)] = factors.shown(factor, level.value)
-        row["Runs"] = sum(len(group.trials) for group in level.groups)
-        row |= {NAMES[n]: level.evidence.estimate(n) for n in ("accuracy", "balanced_accuracy")}
-        row["AUC"] = Number(level.evidence.scores["auc"])
-        judged = level.comparison.cells if level.comparison else {"Verdict": "reference"}
-        row |= {key: judged.get(key) for key in ("Bal. accuracy difference", "p", "Verdict")}
-        rows.append(row | {"Notes": study.notes(*level.groups)})
+        row["Runs"] = sum(len(one.runs) for one in level.side.members)
+        row |= scores(study, level.side.estimates("main"), scorer.tested[::-1])
+        row |= (
+            level.comparison.cells(overall=False) if level.comparison else {"Verdict": "reference"}
+        )
+        rows.append(row | {"Notes": study.notes(*level.side.members)})
     caption = (
         f"The effect of {factors.noun(factor)}, averaged over the other settings that every value "
-        f"was run with. {METHOD} for the {count(tests, 'comparison')} of all factors."
+        "was run with, and tested like the comparisons."
     )
     name = "".join(char if char.isalnum() else "-" for char in factor.removesuffix(".name"))
-    return study.table(f"by-{name}", caption, rows)
+    return study.table(f"by-{name}", caption, rows, "Runs")
 
 
-def best_choices(study: Study, choices: Sequence[Choice]) -> Table:
-    rows: list[Row] = [
-        {
-            "Scenario": choice.scenario,
-            "Choice": study.label(choice.group),
-            "Val. bal. accuracy": Number(choice.group.validation()),
-            "Test bal. accuracy": choice.group.evidence.estimate("balanced_accuracy"),
-            "Test accuracy": choice.group.evidence.estimate("accuracy"),
-            "Clearly beats": f"{choice.beaten} of {choice.candidates - 1}",
-            "Notes": study.notes(choice.group),
-        }
+def best_choices(study: Study, choices: Sequence[Choice]) -> ReportTable:
+    rows = [
+        {"Scenario": choice.scenario, "Choice": study.label(choice.configuration)}
+        | _validation(study, choice.configuration.validation(study.select))
+        | scores(study, choice.configuration.main, study.scorer.tested[::-1])
+        | {"Clearly beats": choice.beaten, "Notes": study.notes(choice.configuration)}
         for choice in choices
     ]
     caption = (
-        "The best federated configuration for each scenario, chosen by balanced accuracy on "
-        "validation data. Clearly beats counts the scenario's other configurations that are worse "
-        "on test data after Holm's correction; the rest are within noise of the choice, or better."
+        f"For each scenario, the federated configuration with the {study.criterion}, its test "
+        "scores, and how many of the scenario's others it beats on test data."
     )
     return study.table("best-choices", caption, rows)
 
 
-def sites(study: Study) -> Table:
-    rows = [
-        study.cells(group)
-        | {"Site": name, "People": site.people}
-        | estimates(study, site.evidence)
-        | {"Notes": study.notes(group)}
-        for group in study.featured
-        if 1 < len(group.sites) <= _MOST_SITES
-        for name, site in group.sites.items()
-    ]
-    caption = (
-        f"Test results at each site. A site that lacks a class leaves some undefined. {INTERVALS}"
-    )
-    return study.table("sites", caption, rows)
-
-
-def cross_site(study: Study, groups: Sequence[Group]) -> Table:
+def traffic(study: Study) -> ReportTable:
+    titles = ("MB a round", "Of which weights", "Activations up", "Gradients down")
     rows = []
-    for group in groups:
-        if group.cross_site is None or group.clients > _MOST_SITES:
-            continue
-        scores = group.cross_site.to_dict("index")
-        for pair in sorted(scores, key=lambda names: [natural(name) for name in names]):
-            row = study.cells(group) | {"Trained on": pair[0], "Tested on": pair[1]}
-            row |= {NAMES[name]: Number(value) for name, value in scores[pair].items()}
-            rows.append(row | {"Notes": study.notes(group)})
+    for one in study.configurations:
+        if histories := [history for run in one.runs for history in run.histories]:
+            megabytes = pd.concat(histories)[TRAFFIC].fillna(0) / 1e6
+            if one.settings["setting"] == "federated" and megabytes["bytes_sent"].any():
+                cells: Row = {"Rounds": Number(len(megabytes) / len(one.runs), ".1f")}
+                cells["MB in all"] = Number(megabytes["bytes_sent"].sum() / len(one.runs), ",.3f")
+                for title, mean in zip(titles, megabytes.mean(), strict=True):
+                    cells[title] = Number(mean, ",.3f") if mean else None
+                rows.append(study.row(one, cells))
+    caption = (
+        "Megabytes between all clients and the server, in both directions, for an average run."
+    )
+    return study.table("traffic", caption, rows)
+
+
+def sites(study: Study) -> ReportTable:
+    rows = [
+        study.row(one, {"Site": name, "People": site.main.people} | scores(study, site.main))
+        for one in study.featured
+        if 1 < len(one.sites) <= MOST_SITES
+        for name, site in one.sites.items()
+    ]
+    return study.table("sites", f"Test results at each site. {INTERVALS}", rows)
+
+
+def cross_site(study: Study, isolated: Sequence[Configuration]) -> ReportTable:
+    rows = []
+    for one in isolated:
+        if one.cross_site is not None and one.clients <= MOST_SITES:
+            found = one.cross_site.to_dict("index")
+            for pair in sorted(found, key=lambda names: [natural(name) for name in names]):
+                cells: Row = {"Trained on": pair[0], "Tested on": pair[1]}
+                cells |= {study.scorer.title(n): Number(v) for n, v in found[pair].items()}
+                rows.append(study.row(one, cells))
     caption = "Each client's own model on each client's test scans, averaged over the runs."
     return study.table("cross-site", caption, rows)
 
 
-def followers(study: Study) -> Table:
+def linked_settings(study: Study) -> ReportTable:
     brought: dict[str, dict[str, None]] = {}
-    for key, leader in study.followers.items():
-        for group in study.groups:
-            if key in group.settings and leader in group.settings:
-                value = f"{key}={factors.shown(key, group.settings[key])}"
-                brought.setdefault(factors.phrase(leader, group.settings[leader]), {})[value] = None
+    for key, leader in study.linked.items():
+        for settings in (one.settings for one in study.configurations):
+            if key in settings and leader in settings:
+                value = f"{key}={factors.shown(key, settings[key])}"
+                brought.setdefault(factors.phrase(leader, settings[leader]), {})[value] = None
     rows: list[Row] = [{"With": key, "Settings": ", ".join(brought[key])} for key in brought]
     caption = "Settings that change together with a factor, and so are part of its effect."
     return study.table("linked-settings", caption, rows)
 
 
-def runs(study: Study) -> Table:
-    rows: list[Row] = []
-    for group in study.groups:
-        for trial in group.trials:
-            facts = trial.facts
-            row = study.cells(group) | {"Seed": trial.seed, "Fold": trial.fold}
-            row |= {"Best round": facts.best_round, "Rounds": facts.rounds}
-            row["Val. bal. accuracy"] = Number(trial.validation("balanced_accuracy"))
-            row |= {
-                metric_title(study, name): Number(np.nan if value is None else value)
-                for name, value in facts.test.items()
-                if name in NAMES and name != "recall"
-            }
-            row["Seconds"] = Number(facts.seconds.get("total", np.nan), ".0f")
-            own = [mark for mark in marks(trial.run.result) if mark not in study.marks]
-            rows.append(row | {"Folder": trial.run.path.name, "Notes": ", ".join(own)})
+def runs(study: Study) -> ReportTable:
+    rows = []
+    for one in study.configurations:
+        for run in one.runs:
+            cells: Row = {"Seed": run.seed, "Fold": run.fold, "Test site": run.test_site}
+            cells |= {"Best round": run.facts.best_round, "Rounds": run.facts.rounds}
+            cells |= _validation(study, run.validation(study.select))
+            for name in study.scorer.main:
+                value = run.facts.test[name]
+                cells[study.scorer.title(name)] = Number(np.nan if value is None else value)
+            cells["Seconds"] = Number(run.facts.seconds.get("total", np.nan), ".0f")
+            rows.append(study.row(one, cells | {"Folder": run.run.path.name}))
     return study.table("runs", "Every run, with its test scores.", rows)
 
 
-def omitted(left_out: Sequence[Omitted]) -> Table:
+def omitted(left_out: Sequence[Omitted]) -> ReportTable:
     rows: list[Row] = [
-        {"Run": run.path.name, "Status": status, "Reason": textwrap.shorten(reason, 300)}
-        for run, status, reason in left_out
+        {"Run": run.path.name, "Status": status, "Reason": why} for run, status, why in left_out
     ]
-    return Table("not-included", "Runs that are in no table or figure.", rows)
+    return ReportTable("not-included", "Runs that are in no table or figure.", rows)
+
+
+def _validation(study: Study, value: float) -> Row:
+    return {f"Validation {study.scorer.noun(study.select)}": Number(value)}

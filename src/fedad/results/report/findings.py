@@ -1,0 +1,146 @@
+"""The sentences that open a study: what a reader asks first, each said once."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedad.results import wording
+from fedad.results.report import factors, tables
+from fedad.results.report.compare import NOISE, SIGNED, Side, above_chance
+from fedad.results.report.configuration import Configuration
+from fedad.results.report.effects import BACKBONE, Analysis, Level
+from fedad.results.report.study import Study
+from fedad.results.report.table import Estimate
+from fedad.results.wording import count, number, series
+
+_MOST_NAMED = 4
+_SAME = 1e-6  # the largest difference between predictions that are called the same
+
+
+def headline(study: Study, analysis: Analysis) -> str:
+    """The chosen configuration, its score, and whether it tells people apart."""
+    one, scorer = study.choose(), study.scorer
+    above = bool(one.repeats) and above_chance(study, one.within)
+    outdone = any(c.verdict == "better" for _, best, c in analysis.pairs if best is one)
+    sentences = [f"{study.described(one)}."]
+    if len(study.configurations) > 1:
+        lead = "Best on validation data" if above and not outdone else "Chosen on validation data"
+        sentences = [f"{lead} ({study.criterion}): {study.described(one)}."]
+    name = scorer.tested[0]
+    if scorer.headline != name or one.strata_name or not one.repeats:
+        score = Estimate.of(one.main, scorer.headline)
+        sentences.append(f"Test {scorer.noun(scorer.headline)} is {score}.")
+    if one.repeats:
+        within = str(Estimate.of(one.within, name))
+        judged = (scorer.chance[name], one.strata_name, above)
+        sentences.append(wording.verdict(scorer.noun(name), within, *judged))
+    sentences += [f"It {warning}." for warning in scorer.warnings(one.main.scores)]
+    return " ".join(sentences)
+
+
+def baselines(study: Study) -> str:
+    one, scorer = study.choose(), study.scorer
+    parts = [
+        f"the {title.lower()} baseline has "
+        + series([f"{scorer.noun(n)} {number(one.baseline(kind, n))}" for n in scorer.tested[::-1]])
+        for kind, title in tables.baseline_titles(study).items()
+        if kind != "constant" and kind in one.runs[0].baselines
+    ]
+    return f"Without looking at a scan or a value, {', and '.join(parts)}." if parts else ""
+
+
+def comparisons(study: Study, analysis: Analysis) -> Iterator[str]:
+    verdicts = Counter(comparison.verdict for _, _, comparison in analysis.pairs)
+    if verdicts and (verdicts.total() > 1 or not analysis.effects):
+        counts = [f"{n} {'is' if n == 1 else 'are'} {verdict}" for verdict, n in verdicts.items()]
+        others = count(verdicts.total(), "configuration")
+        yield f"Of {others} compared with the one chosen, {series(counts)}."
+    yield from _effects(study, analysis)
+    yield from _confounders(study)
+    yield from _coinciding(study)
+    if verdicts and len(study.runs) == len(study.configurations):
+        yield "Each configuration ran once, so the luck of training is not measured."
+
+
+def notes(study: Study, important: bool) -> list[str]:
+    """The runs' notes, with counts in place of names. Some may concern only some runs."""
+    runs = Counter(
+        text
+        for run in study.runs
+        for text in dict.fromkeys(n.public for n in run.run.notes if n.important == important)
+    )
+    total = len(study.runs)
+    return [text if n == total else f"In {n} of {total} runs: {text}" for text, n in runs.items()]
+
+
+def _effects(study: Study, analysis: Analysis) -> Iterator[str]:
+    quiet = []
+    for factor, levels in analysis.effects.items():
+        clear = [sentence for level in levels if (sentence := _effect(study, level))]
+        yield from clear[:_MOST_NAMED]
+        if more := clear[_MOST_NAMED:]:
+            yield f"The table of {factors.noun(factor)} has {len(more)} more like these."
+        if {level.comparison.verdict for level in levels if level.comparison} == {NOISE}:
+            tested = dict.fromkeys(level.value for level in levels)
+            ran = {one.settings[factor] for one in study.configurations if factor in one.settings}
+            among = series([str(factors.shown(factor, value)) for value in tested])
+            quiet.append(
+                factors.noun(factor) + (f" (among {among})" if len(tested) < len(ran) else "")
+            )
+    if quiet:
+        yield f"Differences due to {series(quiet, 'or')} are within noise."
+
+
+def _effect(study: Study, level: Level) -> str:
+    comparison, reference = level.comparison, level.reference
+    if not comparison or not reference or comparison.verdict not in ("better", "worse"):
+        return ""
+
+    def untrained(side: Side) -> bool:
+        return all("not pretrained" in one.caveats for one in side.members)
+
+    def named(own: Level) -> str:
+        unequal = untrained(own.side) and untrained(level.side) != untrained(reference.side)
+        return factors.phrase(own.factor, own.value) + (" (not pretrained)" if unequal else "")
+
+    scope = f"With {factors.shown(BACKBONE, level.backbone)}, " if level.backbone else ""
+    within = f" within each {comparison.strata_name}" if comparison.strata_name else ""
+    gain = Estimate.of(comparison.difference(), comparison.metric, SIGNED)
+    return (
+        f"{scope}{named(level)} did {comparison.verdict} than {named(reference)}: "
+        f"{study.scorer.noun(comparison.metric)} {gain}{within}."
+    )
+
+
+def _confounders(study: Study) -> Iterator[str]:
+    """Settings that a reader would not guess had changed: agg.mu is no surprise, but lr is."""
+    linked: dict[str, list[str]] = {}
+    for key, leader in study.linked.items():
+        values = {one.settings[key] for one in study.configurations if key in one.settings}
+        if key.partition(".")[0] != leader.partition(".")[0] and len(values) > 1:
+            linked.setdefault(leader, []).append(factors.noun(key))
+    for leader, keys in linked.items():
+        yield (
+            f"The effect of {factors.noun(leader)} includes that of {series(keys)}, which changed "
+            "with it."
+        )
+
+
+def _coinciding(study: Study) -> Iterator[str]:
+    """Configurations whose test predictions are the same."""
+    sets: list[tuple[np.ndarray, list[Configuration]]] = []
+    for one in (one for one in study.configurations if one.repeats):
+        output = np.concatenate([own.output.ravel() for own, _ in one.repeats])
+        for first, members in sets:
+            alike = first.shape == output.shape and abs(first[0] - output[0]) < _SAME
+            if alike and members[0].tests == one.tests and abs(first - output).max() < _SAME:
+                members.append(one)
+                break
+        else:
+            sets.append((output, [one]))
+    named = [" = ".join(study.label(one) for one in own) for _, own in sets if len(own) > 1]
+    if more := named[_MOST_NAMED:]:
+        named[_MOST_NAMED:] = [f"and {count(len(more), 'more set')}"]
+    if named:
+        yield f"These coincide, with identical test predictions: {'; '.join(named)}."
