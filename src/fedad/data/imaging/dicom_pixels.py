@@ -34,12 +34,13 @@ def decompress(header: Dataset, frames: int) -> np.ndarray:
     try:
         values = pixels.pixel_array(header)
     except RuntimeError as error:  # which NotImplementedError is, too
-        values = _decompress_jpeg(header, frames) if syntax in _BY_SIMPLEITK else None
-        if values is None:
+        rescued = _decompress_jpeg(header, frames) if syntax in _BY_SIMPLEITK else None
+        if rescued is None:
             raise DataError(
                 f"its pixels, compressed as {syntax.name}, are damaged or cannot be decoded: "
                 "export it uncompressed, or convert it to NIfTI with dcm2niix"
             ) from error
+        values = rescued
     if header.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, header)[..., :3]
     values = values.reshape(frames, header.Rows, header.Columns, -1)

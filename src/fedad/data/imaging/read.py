@@ -124,7 +124,7 @@ def _has_ct_padding(values: np.ndarray) -> bool:
     """
     if (lowest := values.min()) > _AIR_HU[0] - 100:
         return False
-    padding = np.count_nonzero(values == lowest)
-    below_air, up_to_air = (np.count_nonzero(values < limit) for limit in _AIR_HU)
+    padding = int(np.count_nonzero(values == lowest))
+    below_air, up_to_air = (int(np.count_nonzero(values < limit)) for limit in _AIR_HU)
     others = max(below_air - padding, values.size / 1000)
     return min(padding, up_to_air - below_air) > 4 * others
