@@ -1,6 +1,5 @@
 """From a configuration to a finished run, in simulation and across sites alike."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import pandas as pd
 from fedad import provenance
 from fedad.config import Config
 from fedad.console import say
+from fedad.continuation import Continuation
 from fedad.data import dataset as datasets
 from fedad.data import sources
 from fedad.data.dataset import Dataset
@@ -114,12 +114,14 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     with record(folder, config, federation.cohort_table(), facts) as recorder:
         history: list[Facts] = []
         outcomes, recipe = {}, Recipe.of(config)
+        continuation = Continuation(config, recipe, folder, facts, len(federation.clients))
+        continuation.begin(federation.clients)
         for owner, backend in federation.backends(recipe, hardware):
             driver = Driver(recipe, federation.objective, backend, hardware)
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
         federation.finish(recorder, outcome | {"seconds": provenance.seconds(started, history)})
-        shutil.rmtree(folder / "checkpoints")
+        continuation.end()
     return Run(folder)
 
 

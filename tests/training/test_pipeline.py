@@ -1,6 +1,5 @@
 import errno
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from torch.testing import assert_close
 
 from fedad import pipeline
 from fedad.config import load
+from fedad.continuation import Continuation
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors
@@ -253,7 +253,7 @@ def test_a_run_killed_at_any_moment_resumes_and_is_never_shared(run, small, tmp_
 def test_a_run_killed_while_storing_its_result_resumes(run, monkeypatch, tmp_path):
     unbroken = run(*TABLE, f"output_dir={tmp_path / 'unbroken'}")
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "rmtree", lambda path: None)
+        patch.setattr(Continuation, "end", lambda self: None)
         stopped = run(*TABLE)
     result = stopped.path / "result.json"
     result.write_text(result.read_text().replace('"finished"', '"running"'))
@@ -262,3 +262,39 @@ def test_a_run_killed_while_storing_its_result_resumes(run, monkeypatch, tmp_pat
     resumed = run(*TABLE)
     assert_same_run(resumed, unbroken)
     assert_close(model(resumed), model(unbroken), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("lr=0.001",),  # the last round is the best
+        ("lr=0.2", "agg=fedadam"),
+        ("lr=0.2", "agg=scaffold", "fraction=0.7", "clients=4"),
+        ("lr=0.2", "agg=fedbn", "backbone.table.batch_norm=true"),
+        ("lr=0.2", "setting=isolated"),
+        ("lr=0.2", "patience=1"),
+    ],
+    ids=" ".join,
+)
+def test_more_rounds_continue_a_finished_run(run, monkeypatch, tmp_path, settings):
+    settings = (*TABLE, "patience=null", *settings)
+    unbroken = run(*settings, "rounds=8", f"output_dir={tmp_path / 'unbroken'}")
+    run(*settings, "rounds=2")
+    shorter = run(*settings, "rounds=6")
+    advance, begun = Driver.advance, []
+    monkeypatch.setattr(Driver, "advance", lambda d, s: begun.append(s.round + 1) or advance(d, s))
+    longer = run(*settings, "rounds=8")
+    assert_same_run(longer, unbroken)
+    assert len(begun) == len(longer.history) - len(shorter.history)
+    assert longer.path != shorter.path
+    assert Run(shorter.path).complete
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [("schedule=cosine", "schedule=cosine"), ("seed=0", "seed=1"), ("rounds=4", "")],
+)
+def test_only_the_same_shorter_run_on_a_constant_schedule_is_continued(run, capsys, first, then):
+    run(*TABLE, first)
+    run(*TABLE, "rounds=3", *then.split())
+    assert "Resuming" not in capsys.readouterr().out

@@ -47,7 +47,7 @@ def fit(
 
     history = state.history
     if state.best_round != state.round:
-        state = _read(_path(folder, state.best_round), device)
+        state = _read(path_of(folder, state.best_round), device)
     return state, history
 
 
@@ -90,13 +90,13 @@ class _Writer:
 
     def _write(self, snapshots: dict[int, Snapshot], keep: tuple[int, ...]) -> None:
         for number, (snapshot, details) in snapshots.items():
-            tensors.write(_path(self.folder, number), snapshot, details)
-        for old in set(self.folder.glob("round-*")) - {_path(self.folder, n) for n in keep}:
+            tensors.write(path_of(self.folder, number), snapshot, details)
+        for old in set(self.folder.glob("round-*")) - {path_of(self.folder, n) for n in keep}:
             old.unlink()
         self.record(details["history"])
 
 
-def _path(folder: Path, number: int) -> Path:
+def path_of(folder: Path, number: int) -> Path:
     return folder / f"round-{number:09}.safetensors"
 
 
