@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +6,7 @@ import pandas as pd
 import pytest
 
 from fedad.config.schema import Partition
-from fedad.data.cohort import Cohort, oversample
+from fedad.data.cohort import Cohort
 from fedad.data.holdout import independent_roles
 from fedad.data.manifest import Manifest
 from fedad.data.splitting import SplitSettings, split, split_site, subset
@@ -411,21 +410,3 @@ def test_what_cannot_be_split_names_the_key(data, settings, message):
 def test_a_leaking_cohort_cannot_be_built(roles, clients, message):
     with pytest.raises(DataError, match=message):
         Cohort(pd.DataFrame({"subject": "ann", "role": roles, "client": clients}), ("A", "B"))
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_oversampling_does_what_imbalanced_learn_does(seed):
-    from imblearn.over_sampling import RandomOverSampler
-
-    labels = np.random.default_rng(seed).choice([0, 2, 3], 40, p=[0.6, 0.25, 0.15])
-    _, expected = RandomOverSampler().fit_resample(labels[:, None], labels)
-    positions = oversample(labels, seed)
-    assert labels[positions].tolist() == expected.tolist()
-    assert positions[:40].tolist() == list(range(40))
-    assert np.array_equal(positions, oversample(labels, seed))
-    assert Counter(positions) != Counter(oversample(labels, seed + 1))
-
-
-@pytest.mark.parametrize("count", [0, 1, 3])
-def test_oversampling_leaves_one_class_alone(count):
-    assert oversample(np.ones(count, int), 0).tolist() == list(range(count))

@@ -59,17 +59,3 @@ class Cohort:
         order = np.argsort(group, kind="stable")
         starts = np.searchsorted(group[order], np.arange(len(self.clients) * len(ROLES) + 1))
         return order, starts, {name: number for number, name in enumerate(self.clients)}
-
-
-def oversample(labels: np.ndarray, rng_seed: int) -> np.ndarray:
-    """Every position once, then random repeats until each label present is as common as the rest.
-
-    This is imbalanced-learn's RandomOverSampler, whose import would delay every run's start.
-    """
-    rng = np.random.default_rng(rng_seed)
-    present, counts = np.unique(labels, return_counts=True)
-    repeats = [
-        rng.choice(np.flatnonzero(labels == label), counts.max() - count)
-        for label, count in zip(present, counts, strict=True)
-    ]
-    return np.concatenate([np.arange(len(labels)), *repeats])
