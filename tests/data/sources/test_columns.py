@@ -204,6 +204,7 @@ def test_survival_has_a_time_and_an_event(study):
         ("regression", {"label": [3, "3.0"]}, {}, "The target is constant"),
         ("regression", {}, {}, "must be a number .* holds AD, CN"),
         ("regression", {"label": [1, 2, "inf"]}, {}, "row 4: label is 'inf'"),
+        ("regression", {"subject": [*"abc", "Total"], "label": [1, 2]}, {}, "'Total' is no person"),
         ("regression", {}, {"classes": ("CN", "AD")}, "has no classes"),
         ("classification", {}, {"columns": {"time": "days"}}, "task=survival"),
         (

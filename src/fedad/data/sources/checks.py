@@ -16,12 +16,15 @@ from fedad.errors import DataError
 from fedad.notes import some
 
 _BEYOND_CHANCE = 15  # people in each of two classes, who would not all match a feature by luck
+_SUMMARY = r"(grand |sub)?totals?:?|sum|mean|average|median"
 _SAME = 0.9999  # a correlation that only a change of unit gives
 
 
 def gaps(listing: Listing) -> Iterator[Problem]:
     rows = listing.rows
     yield from ((index, "has no subject") for index in rows.index[rows["subject"] == ""])
+    totals = rows["subject"][rows["subject"].str.casefold().str.fullmatch(_SUMMARY)]
+    yield from ((index, f"'{name}' is no person: remove the row") for index, name in totals.items())
     if (rows["site"] != "").any():
         problem = "has no site (data.columns.site=null ignores sites)"
         yield from ((index, problem) for index in rows.index[rows["site"] == ""])

@@ -101,7 +101,7 @@ def _letters(label: str) -> str:
 
 def _resembles(label: str, other: str) -> bool:
     """A slip of the fingers, rather than a diagnosis or a grade of its own."""
-    ours, theirs = (re.sub(r"[\d.]", "", name.casefold()) for name in (label, other))
+    ours, theirs = (re.sub(r"[\d.+]", "", name.casefold()) for name in (label, other))
     if _letters(label) == _letters(other):
         return not re.search(r"\d|[+-]$", label)
     if ours == theirs or is_known(label):
