@@ -9,6 +9,7 @@ import pytest
 from hydra.core.config_store import ConfigStore
 
 from fedad.config import from_stored, identity, load
+from fedad.config.compose import Composer, _may_be_timm
 from fedad.config.load import load_sweep
 from fedad.errors import ConfigError
 
@@ -184,6 +185,14 @@ def test_other_timm_networks_work_by_name():
     assert load(["backbone=resnet34"]) == by_hand
     points = load_sweep(["backbone=densenet121,resnet18"]).points
     assert [point.config.backbone.networks for point in points] == [("densenet121",), ("resnet18",)]
+
+
+def test_no_timm_model_is_taken_for_a_slip():
+    import timm
+
+    presets = Composer().options("backbone")
+    names = {*timm.list_models(), *timm.list_pretrained()} - set(presets)
+    assert [name for name in names if not _may_be_timm(name, presets)] == []
 
 
 def test_the_grid_is_the_papers():

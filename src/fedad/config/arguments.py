@@ -186,7 +186,8 @@ def _from_python(key: str, value: Any) -> Any:
 def _is_many(value: object) -> TypeGuard[Collection[object]]:
     """A list, a range or an array. A set has no order, so it would not always give the same run."""
     single = isinstance(value, str | bytes | Set | Mapping) or getattr(value, "ndim", 1) == 0
-    return isinstance(value, Collection) and not single and not callable(value)
+    tensor_or_table = hasattr(value, "requires_grad") or hasattr(value, "columns")
+    return isinstance(value, Collection) and not (single or tensor_or_table or callable(value))
 
 
 def _folder(name: str | os.PathLike[str]) -> Path:
