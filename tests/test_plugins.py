@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -227,3 +229,17 @@ def test_a_sweep_over_objects():
     assert same.predictions["p_AD"].tolist() == pytest.approx(plain.predictions["p_AD"].tolist())
     assert zeroed.predictions["p_AD"].nunique() == 1
     assert fedad.train(*TINY, agg=Scaled(0), loss=loss).path == zeroed.path
+
+
+def test_a_table_and_a_tensor_are_objects():
+    def train(shift, weight):
+        rng = np.random.default_rng(0)
+        frame = pd.DataFrame({"subject": range(60), "label": ["CN", "AD"] * 30})
+        frame["age"] = rng.normal(70 + shift, 5, 60)
+        loss = {"_target_": nn.CrossEntropyLoss, "weight": torch.tensor([1.0, weight])}
+        return fedad.train("data.features=[age]", backbone="mlp", rounds=1, data=frame, loss=loss)
+
+    first = train(0, 2.0)
+    assert len(first.cohort) == 60
+    assert train(0, 2.0).path == first.path
+    assert len({first.path, train(1, 2.0).path, train(0, 3.0).path}) == 3

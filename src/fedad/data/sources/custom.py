@@ -46,6 +46,8 @@ def _call(data: Data, paths: Mapping[str, Path | None]) -> object:
     if not data.target:
         raise ConfigError("data=custom needs its function: add data._target_=MODULE.FUNCTION.")
     function = plugins.instantiate_callable("data", data.target, data.args)
+    if isinstance(function, pd.DataFrame):  # passed as `data=` in Python
+        return function
     if not callable(function):
         raise ConfigError(f"data._target_={data.target} must be a function, or have a __call__.")
     signature = inspect.signature(function)
