@@ -21,6 +21,8 @@ from fedad.errors import DataError
 from fedad.notes import Note
 from fedad.seeds import digest
 
+_SPLITS_KEPT = 64  # bounds the memory of a sweep over thousands of seeds
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -149,6 +151,8 @@ class Loader:
         if source not in self._samples:
             self._samples[source] = _decode(_read(config), config)
         if (source, settings) not in self._datasets:
+            if len(self._datasets) == _SPLITS_KEPT:
+                del self._datasets[next(iter(self._datasets))]
             samples = self._samples[source]
             cohort = split(samples.manifest, samples.fingerprints, settings, samples.people)
             self._datasets[source, settings] = _assemble(samples, cohort, config)
