@@ -1,7 +1,8 @@
 # @package backbone
-networks: [] # timm ResNets or DenseNets; the features of several are joined
+networks: [] # timm models; the features of several are joined
 weights: imagenet # imagenet, none or a .safetensors file
 freeze: auto # the last frozen stage; auto is the stem of a pretrained network, else none
+lora: null # a rank: train only low-rank adapters and the head
 pool: [stage4] # the stages whose averaged features reach the classifier
 both_polarities: false # features that are the same for an image and its negative
 standardize: false # scale frozen features by their training mean and deviation

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 import pandas as pd
 
-from fedad import provenance
+from fedad import models, provenance
 from fedad.config import Config
 from fedad.console import say
 from fedad.continuation import Continuation
@@ -16,7 +16,8 @@ from fedad.data import dataset as datasets
 from fedad.data import sources
 from fedad.data.dataset import Dataset
 from fedad.errors import ConfigError
-from fedad.models import model_io, weights
+from fedad.models import model_io
+from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
 from fedad.objectives import AnyObjective
 from fedad.results.recorder import Recorder, record
@@ -89,11 +90,7 @@ def check_model(config: Config) -> None:
     if config.task != "classification":
         raise ConfigError(f"task={config.task} cannot be trained yet; `fedad prepare` reads it.")
     Recipe.of(config)
-    for name in config.backbone.networks:
-        from fedad.models.trunks import check_name  # only here, as timm is slow to import
-
-        check_name(name)
-    weights.locate(config.backbone)
+    models.check(ModelSettings.of(config), config.split)
 
 
 def execute(config: Config, federation: Federation, started: float) -> Run:
@@ -138,9 +135,9 @@ def _train(
         "Round" if owner is None else f"{owner}: round",
     )
     done += [row | tag for row in history]
-    models = dict([(owner, best.weights), *federation.test(owner, driver, best).items()])
+    trained = dict([(owner, best.weights), *federation.test(owner, driver, best).items()])
     details = msgspec.to_builtins(driver.objective) | {"table": msgspec.to_builtins(driver.encoder)}
-    model_io.save(federation.folder, driver.model.network, models, federation.clients, details)
+    model_io.save(federation.folder, driver.model.network, trained, federation.clients, details)
     return provenance.outcome_facts(history, best.round)
 
 

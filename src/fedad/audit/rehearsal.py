@@ -95,7 +95,7 @@ class Rehearsal:
 
         step()  # the first step allocates the optimizer's state
         link.server_flops = link.round_trips = 0
-        layers = [*model.network.layers(model.client_stages), *model.client.modules.values()]
+        layers = [*model.client.modules.values()]
         parameters = {parameter for layer in layers for parameter in layer.parameters()}
         buffers = [buffer for layer in layers for buffer in layer.buffers()]
         moments = learner.optimizer.state if learner.optimizer else []

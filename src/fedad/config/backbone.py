@@ -1,21 +1,42 @@
 """The network: its image trunks, its table branch and how the two are joined."""
 
+import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, field
+from omegaconf import OmegaConf
 
 from fedad.config.section import Count, Positive, Section, Share
+from fedad.errors import ConfigError
 
 Stage = Literal["stem", "stage1", "stage2", "stage3", "stage4"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+_MOST_TABLE_WEIGHTS = 10**8
+_LARGEST_DEFAULT_SIDE = 384
+# Asking timm would take seconds. The depths tell resnet34 from a slip such as resnet5.
+_RESNET_OR_DENSENET = re.compile(
+    r"(?!inception)[a-z_]*(resnex?t[a-z]*(10|14|18|26|34|50|101|152|200|269|270|350|420)"
+    r"|densenet[a-z]*(121|161|169|201|264))(?!\d)[\w.]*"
+)
+
 
 class TableBranch(Section, frozen=True):
     pieces: Annotated[int, Meta(ge=1, le=100)]
-    hidden: tuple[Count, ...]
+    hidden: Annotated[tuple[Count, ...], Meta(max_length=100)]
     batch_norm: bool
     dropout: Share
     clip: Positive | None
+
+    def check_size(self, inputs: int, outputs: int) -> None:
+        widths = (inputs * self.pieces, *self.hidden, outputs)
+        size = sum(before * after for before, after in pairwise(widths))
+        if size > _MOST_TABLE_WEIGHTS:
+            raise ConfigError(
+                f"backbone.table.hidden={list(self.hidden)} makes at least {size:,} weights, and "
+                f"the limit is {_MOST_TABLE_WEIGHTS:,}"
+            )
 
 
 class Backbone(Section, frozen=True):
@@ -30,11 +51,17 @@ class Backbone(Section, frozen=True):
     reads_table: bool
     table: TableBranch
     fusion: Literal["concat", "sum"]
-    embedding: Count
+    embedding: Annotated[int, Meta(ge=1, le=10_000)]
+    lora: Annotated[int, Meta(ge=1, le=1024)] | None = None
 
     # The user's own network: the import path of its factory, and that factory's arguments.
     target: str | None = field(default=None, name="_target_")
     args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def trunks(self) -> dict[str, str]:
+        """Each of `networks`, by its name without the weights tag. Its tensors bear that name."""
+        return {name.partition(".")[0]: name for name in self.networks}
 
     @property
     def frozen(self) -> tuple[Stage, ...]:
@@ -43,3 +70,47 @@ class Backbone(Section, frozen=True):
         if last == "auto":
             last = "none" if self.weights == "none" else "stem"
         return () if last == "none" else STAGES[: STAGES.index(last) + 1]
+
+    def check(self) -> None:
+        """Refuse settings that are valid alone and make no sense together."""
+        self.table.check_size(1, self.embedding)
+        conflicts = {
+            "backbone.networks names one network twice": len(self.trunks) < len(self.networks),
+            "A network of your own needs both backbone=custom and backbone._target_": (
+                ("custom" in self.networks) != (self.target is not None)
+            ),
+            "backbone.weights=imagenet is for timm's models: give your network a file, or none": (
+                "custom" in self.networks and self.weights == "imagenet"
+            ),
+            f"backbone.lora adapts an image network, and backbone={self.name} has none": (
+                self.lora is not None and not self.networks
+            ),
+            "backbone.lora has nothing to adapt under backbone.freeze=stage4: freeze less": (
+                self.lora is not None and self.frozen == STAGES
+            ),
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise ConfigError(message)
+
+
+def timm_preset(name: str) -> str | None:
+    """The preset that `backbone=NAME` starts from, or None if timm has no such model."""
+    if _RESNET_OR_DENSENET.fullmatch(name):
+        return "resnet50"
+    import timm
+
+    return "timm" if re.fullmatch(r"[\w.-]+", name) and timm.is_model(name) else None
+
+
+def _timm_image_size(name: str) -> int:
+    """The size that a model was trained at, except that a very large one gets 224."""
+    import timm
+
+    architecture = name.partition(".")[0]
+    tagged = name if name in timm.list_pretrained(f"{architecture}.*") else architecture
+    side = getattr(timm.get_pretrained_cfg(tagged), "input_size", (224,))[-1]
+    return side if side <= _LARGEST_DEFAULT_SIDE else 224
+
+
+OmegaConf.register_new_resolver("timm_image_size", _timm_image_size, replace=True)

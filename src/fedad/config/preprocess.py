@@ -8,6 +8,7 @@ from fedad.config.section import Section
 from fedad.errors import ConfigError
 
 View = Literal["axial", "coronal", "sagittal", "volume"]
+GRID = (91, 109, 91)  # of a volume: 2 mm voxels, running to the right, the front and the top
 # Level and width in Hounsfield units
 _WINDOWS = {"brain": (40, 80), "soft_tissue": (40, 400), "lung": (-600, 1500), "bone": (400, 1800)}
 _Level = Annotated[float, Meta(ge=-1e9, le=1e9)]

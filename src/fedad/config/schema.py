@@ -84,6 +84,7 @@ class Config(Section, frozen=True):
     def check(self) -> None:
         """Refuse settings that are valid alone and make no sense together."""
         self.preprocess.check(self.view)
+        self.backbone.check()
         backbone, unsplit = self.backbone, self.split == "none"
         conflicts = {
             f"fold={self.fold} is not valid: with folds={self.folds}, fold must be from 0 to "

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedad.config.preprocess import ImageSettings
-
-GRID = (91, 109, 91)  # 2 mm voxels, running to the right, the front and the top
+from fedad.config.preprocess import GRID, ImageSettings
 
 
 @dataclass(frozen=True)

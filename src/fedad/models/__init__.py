@@ -1,1 +1,27 @@
-"""Backbones as named stages, the table branch, their fusion, and the cut."""
+"""Networks as named stages, the table branch, their fusion, the cut, and stored models."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedad.models.settings import ModelSettings
+
+_sound: set[str] = set()  # a sweep builds each of its networks once
+
+
+def check(settings: "ModelSettings", split: str = "none") -> None:
+    """Refuse a network that cannot be built, cut at `split` or given its starting weights."""
+    import msgspec
+
+    from fedad import plugins
+    from fedad.models import weights
+    from fedad.models.network import Network
+    from fedad.seeds import digest
+
+    if not settings.backbone.networks:
+        return
+    backbone = msgspec.to_builtins(settings.backbone)
+    start, code = weights.identify(settings.backbone), plugins.code_digest(backbone)
+    key = digest(backbone, settings.image_shape, split, start, code)
+    if key not in _sound:
+        Network(settings, outputs=1, table_width=1).require_cut(split)
+        _sound.add(key)

@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedad.config.backbone import Backbone, TableBranch
 from fedad.models.dropout import Dropout
@@ -37,6 +36,7 @@ class Pieces(nn.Module):
 
 
 def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequential:
+    settings.check_size(inputs, outputs)
     widths = (inputs * settings.pieces, *settings.hidden)
     branch = nn.Sequential(Pieces(settings.pieces)) if settings.pieces > 1 else nn.Sequential()
     for before, after in pairwise(widths):
@@ -48,7 +48,7 @@ def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequent
 
 
 class Head(nn.Module):
-    """From pooled image `features` and the table branch's `embedding` to class logits.
+    """From pooled image `features` and the table branch's `embedding` to raw outputs.
 
     For a person without an image, the image branch contributes zeros.
     """
@@ -77,9 +77,6 @@ class Head(nn.Module):
         if self.join is None:
             return sum(branches[1:], branches[0])
         return self.join(torch.cat(branches, dim=1).relu())
-
-    def loss(self, signals: Tensors, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self(signals), labels)
 
     def _branches(self, signals: Tensors) -> list[Tensor]:
         table = [signals["embedding"]] if "embedding" in signals else []

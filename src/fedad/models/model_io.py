@@ -1,17 +1,20 @@
 """Saving and loading the trained models in a run's folder."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedad.errors import ConfigError, DataError
-from fedad.models import tensors
+from fedad.errors import ConfigError, DataError, FedadError
+from fedad.models import tensors, weights
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
 
 _GLOBAL = "model.safetensors"
+_INLINE_BYTES = 100_000  # a frozen stem is too small to be worth a reference
 
 
 @dataclass(frozen=True)
@@ -26,57 +29,122 @@ def save(
     models: Mapping[str | None, Tensors],
     clients: Sequence[str],
     details: Mapping[str, Any],
+    self_contained: bool = False,
 ) -> None:
     """Store the trained tensors of each model in `models`, whose key None is the global one.
 
-    Whatever else `load` needs is taken from `network`. Beside a global model, a client's holds
-    only the tensors that differ. `details` is any JSON, such as the classes.
+    Beside a global model, a client's holds only the tensors that differ. `details` is any JSON,
+    such as the classes. Unless `self_contained`, large frozen layers are only referred to.
     """
-    sizes = {"outputs": network.outputs, "table_width": network.table_width}
+    frozen = _frozen_layers(network)
+    details = {**details, "outputs": network.outputs, "table_width": network.table_width}
+    if self_contained or tensors.size_in_bytes(frozen) <= _INLINE_BYTES:
+        frozen = {}
+    else:
+        details["frozen"] = _refer_to(frozen, network, folder)
+    rest = {name: tensor for name, tensor in tensors.of(network).items() if name not in frozen}
     for client, trained in models.items():
         # Numbered, since a client's name is the user's text and may not be a valid file name.
         name = _GLOBAL if client is None else f"clients/{clients.index(client) + 1}.safetensors"
-        rest = network.state_dict() if client is None or None not in models else {}
-        tensors.write(folder / name, rest | trained, {**details, **sizes, "client": client})
+        whole = rest | trained if client is None or None not in models else trained
+        tensors.write(folder / name, whole, details | {"client": client})
 
 
 def load(folder: Path, settings: ModelSettings, client: str | None = None) -> StoredModel:
-    """The global model or, where clients have their own, the named client's. On the CPU."""
-    weights: Tensors = {}
+    """The global model or, where clients have their own, the named client's. On the CPU.
+
+    This imports the user's network, if `settings` name one: check that it is allowed first.
+    """
+    stored: Tensors = {}
     details: dict[str, Any] = {}
     if (folder / _GLOBAL).exists():
-        weights, details = tensors.read(folder / _GLOBAL)
-    if client is not None or not weights:
+        stored, details = tensors.read(folder / _GLOBAL)
+    if client is not None or not stored:
         own, details = tensors.read(_find(folder, client))
-        weights |= own
+        stored |= own
     foreign = DataError(f"The model in {folder} is not the one that its config.yaml describes.")
     if "classes" not in details and "outputs" not in details:
         raise foreign
     if "outputs" not in details:
-        details |= _sizes_of_format_1(weights, details, settings)
-    network = Network(settings, details["outputs"], details["table_width"], pretrained=False)
-    if _shapes(weights) != _shapes(network.state_dict()):
+        details |= _sizes_of_format_1(stored, details, settings)
+    network, frozen = _with_frozen_layers(folder, settings, details)
+    stored = frozen | stored
+    if _shapes(stored) != _shapes(tensors.of(network)):
         raise foreign
-    network.load_state_dict(weights)
+    network.load_state_dict(stored, strict=False)  # a shared tensor is stored under one name
     return StoredModel(network.eval(), details)
 
 
+def self_contained(folder: Path, settings: ModelSettings) -> dict[str, Callable[[Path], None]]:
+    """For each model file of a run, by name: a function that writes it with its frozen layers."""
+    has_global = (folder / _GLOBAL).exists()
+
+    def write(source: Path, target: Path) -> None:
+        stored, details = tensors.read(source)
+        if details.get("client") is None or not has_global:
+            stored = tensors.of(load(folder, settings, details.get("client")).network)
+        details.pop("frozen", None)
+        tensors.write(target, stored, details)
+
+    paths = [*folder.glob(_GLOBAL), *_client_files(folder)]
+    return {path.relative_to(folder).as_posix(): partial(write, path) for path in paths}
+
+
+def _frozen_layers(network: Network) -> Tensors:
+    return {name: t for name, t in network.frozen_state().items() if ".network." in name}
+
+
+def _refer_to(frozen: Tensors, network: Network, folder: Path) -> dict[str, Any]:
+    """Published weights go by name and hash. Of any others, runs in one folder share a copy."""
+    if network.published.keys() == network.trunks.keys():
+        return {"hub": {key: asdict(file) for key, file in network.published.items()}}
+    digest = tensors.digest(frozen)
+    try:
+        weights.resolve({"copy": digest}, folder)
+    except DataError:  # missing or damaged
+        tensors.write(weights.shared_path(folder, digest), frozen, {})
+    return {"copy": digest}
+
+
+def _with_frozen_layers(
+    folder: Path, settings: ModelSettings, details: dict[str, Any]
+) -> tuple[Network, Tensors]:
+    """The network, and the frozen tensors that the model's file refers to."""
+    build = partial(Network, settings, details["outputs"], details["table_width"])
+    reference = details.get("frozen", {})
+    try:
+        frozen, published = weights.resolve(reference, folder)
+    except DataError:
+        # The run was moved without the shared copy, but its starting weights may be unchanged.
+        with suppress(FedadError):
+            if "copy" in reference:
+                frozen = _frozen_layers(network := build())
+                if tensors.digest(frozen) == reference["copy"]:
+                    return network, frozen
+        raise
+    network = build(published)
+    return network, _frozen_layers(network) if published else frozen
+
+
 def _sizes_of_format_1(
-    weights: Tensors, details: dict[str, Any], settings: ModelSettings
+    stored: Tensors, details: dict[str, Any], settings: ModelSettings
 ) -> dict[str, int]:
     pieces = settings.backbone.table.pieces
-    first = weights.get("table.1.weight" if pieces > 1 else "table.0.weight")
+    first = stored.get("table.1.weight" if pieces > 1 else "table.0.weight")
     width = 0 if first is None else first.shape[-1] // pieces
     return {"outputs": len(details["classes"]), "table_width": width}
 
 
-def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in weights.items()}
+def _shapes(named: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in named.items()}
+
+
+def _client_files(folder: Path) -> list[Path]:
+    return sorted((folder / "clients").glob("[0-9]*.safetensors"))
 
 
 def _find(folder: Path, client: str | None) -> Path:
-    paths = sorted((folder / "clients").glob("[0-9]*.safetensors"))
-    owners = {tensors.read(path)[1]["client"]: path for path in paths}
+    owners = {tensors.read(path)[1]["client"]: path for path in _client_files(folder)}
     if client in owners:
         return owners[client]
     if owners:

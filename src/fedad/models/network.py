@@ -1,76 +1,149 @@
 """The whole model: image trunks, a table branch and a head, any stretch of which can run alone."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self, cast
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
+from fedad import plugins
 from fedad.config import STAGES
+from fedad.errors import ConfigError
+from fedad.models import lora, tensors, weights
 from fedad.models.heads import Head, table_branch
 from fedad.models.settings import ModelSettings
+from fedad.models.stages import PARTS, POOL
 from fedad.models.tensors import Tensors, place
-from fedad.seeds import derive_seed
+from fedad.models.weights import Start
+from fedad.seeds import derive_seed, digest
 
-# ImageNet's statistics, averaged over its three colours.
-_GREY_MEAN, _GREY_DEVIATION = 0.449, 0.226
-_STAGE_BEFORE: dict[str, str] = dict(zip(STAGES[1:], STAGES, strict=False))
+if TYPE_CHECKING:
+    from fedad.models.trunks import Trunk
 
 
 class Network(nn.Module):
-    """Classifies a batch with some of these entries, all float32:
+    """Maps a batch to `outputs` raw values per sample. It reads these entries, all float32:
 
-    `image`      (batch, 1, *sides), from 0 to 1
+    `image`      (batch, channels, *sides), from 0 to 1
     `features`   in place of `image`: its pooled features, computed beforehand
-    `table`      encoded table values
+    `table`      `table_width` encoded table values
     `has_image`  0 where `image` only fills a gap
+
+    With `pretrained` false no starting weights are read, for a network that is about to be
+    filled. A mapping gives each trunk's start in place of `backbone.weights`.
 
     The stages run in `dtype`. The small layers always run in float32.
     """
 
     def __init__(
-        self, settings: ModelSettings, outputs: int, table_width: int = 0, pretrained: bool = True
+        self,
+        settings: ModelSettings,
+        outputs: int,
+        table_width: int = 0,
+        pretrained: bool | Mapping[str, Start] = True,
     ) -> None:
         super().__init__()
         self.settings, self.outputs, self.table_width = settings, outputs, table_width
         self.backbone = backbone = settings.backbone
         self.dtype = torch.float32
-        if backbone.networks:  # a model without images need not wait for timm
-            from fedad.models.trunks import Trunk
+        starts = weights.starts(backbone) if pretrained is True else pretrained or {}
+        # The trunks whose frozen layers can be downloaded again as they are.
+        self.published = {key: s.hub for key, s in starts.items() if s.hub and not s.trained}
+        self.frozen_parts = PARTS if backbone.frozen == STAGES else backbone.frozen
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
             self.trunks = {
-                name: Trunk(
-                    name, backbone.weights if pretrained else "none", settings.view == "volume"
-                )
-                for name in backbone.networks
+                key: self._trunk(name, starts.get(key, Start()))
+                for key, name in backbone.trunks.items()
             }
             self.images = nn.ModuleDict(self.trunks)
-            width = sum(t.widths[stage] for t in self.trunks.values() for stage in backbone.pool)
+            width = sum(t.stages.widths[s] for t in self.trunks.values() for s in backbone.pool)
             self.head = Head(backbone, width * (2 if backbone.both_polarities else 1), outputs)
             self.table = (
                 table_branch(backbone.table, table_width, self.head.branch_width)
                 if backbone.reads_table
                 else None
             )
-        for layer in self.layers(backbone.frozen):
-            layer.requires_grad_(False)
         self.train()
+
+    def _trunk(self, name: str, start: Start) -> "Trunk":
+        from fedad.models import trunks  # a model without images need not wait for timm
+
+        backbone, trunk = self.backbone, trunks.build(name, self.settings, start)
+        for stage in backbone.pool:
+            _require_stage(trunk, name, "backbone.pool", stage)
+        if backbone.freeze in STAGES:
+            _require_stage(trunk, name, "backbone.freeze", backbone.freeze)
+        if backbone.lora:
+            free = [p for p in trunk.callable_layers if trunk.part_of(p) not in self.frozen_parts]
+            lora.add_adapters(trunk.network, free, backbone.lora)
+        for key, parameter in trunk.network.named_parameters():
+            if trunk.part_of(key) in self.frozen_parts:
+                parameter.requires_grad_(False)
+        return trunk
+
+    @property
+    def cuts(self) -> tuple[str, ...]:
+        """The stages after which every trunk can be cut."""
+        return tuple(s for s in STAGES if all(s in t.stages.widths for t in self.trunks.values()))
+
+    def require_cut(self, split: str) -> None:
+        for name, trunk in self.trunks.items() if split != "none" else ():
+            _require_stage(trunk, name, "split", split)
+
+    @property
+    def features_key(self) -> str:
+        """Identifies the function from an image to its pooled features, as the weights are now."""
+        backbone = msgspec.to_builtins(self.backbone)
+        chosen = [backbone[key] for key in ("networks", "args", "pool", "both_polarities")]
+        code = plugins.code_digest(backbone)
+        return digest(chosen, code, tensors.digest(tensors.of(self.images)))
+
+    def part_of(self, name: str) -> str:
+        """Where a module or tensor lies: in a stage, `POOL`, "table" or "head"."""
+        if not name.startswith("images."):
+            return name.partition(".")[0]
+        _, key, inner = f"{name}.".split(".", 2)
+        if not inner.startswith("network."):
+            return STAGES[0]  # the input's normalisation
+        return self.trunks[key].part_of(inner.removeprefix("network.").removesuffix("."))
+
+    def trained_state(self) -> Tensors:
+        """All that training changes: parameters, and buffers such as BatchNorm's. Live views."""
+        trains = {name: parameter.requires_grad for name, parameter in self.named_parameters()}
+        return {
+            name: tensor
+            for name, tensor in tensors.of(self).items()
+            if (trains[name] if name in trains else self._updates_buffer(name))
+        }
+
+    def frozen_state(self, parts: Collection[str] = PARTS) -> Tensors:
+        """The tensors of the trunks' `parts` that training never changes."""
+        trained, state = self.trained_state(), tensors.of(self)
+        return {n: t for n, t in state.items() if n not in trained and self.part_of(n) in parts}
+
+    def _updates_buffer(self, name: str) -> bool:
+        if not name.startswith("images."):
+            return not name.startswith("head.")  # its centre and scale are set before training
+        in_network = name.split(".")[2] == "network"
+        return in_network and not self.backbone.lora and self.part_of(name) not in self.frozen_parts
 
     def run_on(self, device: torch.device, dtype: torch.dtype) -> Self:
         self.dtype = dtype
-        return cast(Self, self._apply(lambda tensor: place(tensor, device)))
-
-    def layers(self, stages: Sequence[str]) -> Iterator[nn.Module]:
         for trunk in self.trunks.values():
-            for stage in stages:
-                yield from trunk.stages[stage]
+            if trunk.channels_last:
+                trunk._apply(lambda tensor: place(tensor, device))
+        return self.to(device)
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen stage also keeps its BatchNorm statistics."""
+        """Frozen stages run as in evaluation. Under LoRA, so does any layer with statistics."""
         super().train(mode)
-        for layer in self.layers(self.backbone.frozen):
-            layer.eval()
+        for trunk in self.trunks.values() if mode else ():
+            for path, module in trunk.network.named_modules():
+                statistics = self.backbone.lora and any(True for _ in module.buffers(recurse=False))
+                if statistics or trunk.part_of(path) in self.frozen_parts:
+                    module.training = False
         return self
 
     def forward(self, batch: Tensors) -> Tensor:
@@ -79,7 +152,7 @@ class Network(nn.Module):
     def image_signals(self, batch: Tensors) -> Tensors:
         if "features" in batch:
             return {"features": batch["features"]}
-        return self.pool(self.advance(self.enter(batch), STAGES))
+        return self.pool(self.enter(batch), STAGES)
 
     def table_signals(self, batch: Tensors) -> Tensors:
         """What the head needs besides the image. No raw table value is among it."""
@@ -95,30 +168,46 @@ class Network(nn.Module):
         image = batch["image"]
         if self.backbone.both_polarities:
             image = torch.cat([image, 1 - image])
-        return dict.fromkeys(self.trunks, (image - _GREY_MEAN) / _GREY_DEVIATION)
+        return {name: trunk.prepare(image) for name, trunk in self.trunks.items()}
 
-    def advance(self, signals: Tensors, stages: Sequence[str]) -> Tensors:
-        """Take each trunk's maps through consecutive `stages`, keeping the means to be pooled."""
-        signals = dict(signals)
-        for name in self.trunks:
-            for stage in stages if name in signals else ():
-                maps = signals[name]
-                previous = _STAGE_BEFORE.get(stage)
-                if previous in self.backbone.pool:
-                    signals[f"{name}.{previous}"] = _spatial_mean(maps)
-                reduced = self.dtype != torch.float32
+    def advance(self, signals: Tensors, parts: Sequence[str]) -> Tensors:
+        """Take each trunk's signal through consecutive stages, from any stage on.
+
+        On leaving a stage of `backbone.pool` before the last, its mean joins the signals as
+        "TRUNK.STAGE".
+        """
+        signals, early = dict(signals), set(self.backbone.pool) - {STAGES[-1]}
+        stretches: list[list[str]] = []
+        for part in parts:
+            if not stretches or _before(part) in early:
+                stretches.append([])
+            stretches[-1].append(part)
+        reduced = self.dtype != torch.float32
+        for name, trunk in self.trunks.items():
+            for stretch in stretches if name in signals else ():
+                signal = signals[name]
+                if (previous := _before(stretch[0])) in early:
+                    signals[f"{name}.{previous}"] = trunk.average(signal)
                 # CUDA graphs cannot use autocast's cache, and each weight is cast once anyway.
-                with torch.autocast(maps.device.type, self.dtype, reduced, cache_enabled=False):
-                    signals[name] = self.trunks[name](maps, stage)
+                with torch.autocast(signal.device.type, self.dtype, reduced, cache_enabled=False):
+                    signals[name] = trunk(signal, stretch)
         return signals
 
-    def pool(self, signals: Tensors) -> Tensors:
-        """Replace what `advance` left after the last stage with one `features` vector per image."""
-        signals = dict(signals)
-        last = {name: signals.pop(name) for name in self.trunks if name in signals}
+    def pool(self, signals: Tensors, remaining: Sequence[str] = ()) -> Tensors:
+        """Run the `remaining` stages, and replace the trunks' signals with one `features` vector.
+
+        Stages after the last pooled one are left out.
+        """
+        last = max(self.backbone.pool, key=PARTS.index)
+        end = POOL if last == STAGES[-1] else last
+        needed = [part for part in (*remaining, POOL) if PARTS.index(part) <= PARTS.index(end)]
+        signals = self.advance(signals, needed)
+        outputs = {name: signals.pop(name) for name in self.trunks if name in signals}
         means = [
-            _spatial_mean(maps) if stage == "stage4" else signals.pop(f"{name}.{stage}")
-            for name, maps in last.items()
+            signals.pop(f"{name}.{stage}")
+            if f"{name}.{stage}" in signals
+            else self.trunks[name].average(output)
+            for name, output in outputs.items()
             for stage in self.backbone.pool
         ]
         if means:
@@ -131,6 +220,15 @@ class Network(nn.Module):
         return signals
 
 
-def _spatial_mean(maps: Tensor) -> Tensor:
-    # Channels go last first, so that the gradient comes back in the layout of `maps`.
-    return maps.movedim(1, -1).flatten(1, -2).mean(dim=1, dtype=torch.float32)
+def _before(part: str) -> str | None:
+    return PARTS[PARTS.index(part) - 1] if part != PARTS[0] else None
+
+
+def _require_stage(trunk: "Trunk", name: str, key: str, stage: str) -> None:
+    if stage not in trunk.stages.widths:
+        stages = ", ".join(s for s in STAGES if s in trunk.stages.widths)
+        instead = f"{stages} or none" if key != "backbone.pool" else stages
+        raise ConfigError(
+            f"{key}: the network {name} has no {stage}, since it has too few layers through which "
+            f"everything passes. Choose from {instead}."
+        )

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 from msgspec import Struct, structs
 
-from fedad.config.schema import Backbone
+from fedad.config.backbone import Backbone
+from fedad.config.preprocess import GRID
 
 
 class ModelSettings(Struct, frozen=True):
@@ -17,11 +18,16 @@ class ModelSettings(Struct, frozen=True):
     @classmethod
     def of(cls, config: Any) -> Self:
         """The model's part of a run's `Config`."""
-        colour = getattr(config.preprocess, "colour", False)
+        colour = config.preprocess.colour
         return cls(config.backbone, config.view, config.image_size, colour, config.seed)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """(channels, *sides) of one image."""
+        sides = GRID if self.view == "volume" else (self.image_size, self.image_size)
+        return (3 if self.colour else 1, *sides)
 
 
 def without_weights(backbone: Backbone) -> Backbone:
     """The same network and frozen stages for a site, which must not learn the server's paths."""
-    frozen = backbone.frozen[-1] if backbone.frozen else "none"
-    return structs.replace(backbone, weights="none", freeze=frozen)
+    return backbone if backbone.weights == "none" else structs.replace(backbone, weights="imagenet")

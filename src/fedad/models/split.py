@@ -1,6 +1,6 @@
 """A network divided between a client and a server."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedad.config import STAGES
 from fedad.models.network import Network
+from fedad.models.stages import PARTS, POOL
 from fedad.models.tensors import Tensors
 
 
@@ -23,24 +24,27 @@ class Side:
 class SplitModel:
     """Says who holds each layer, and computes each party's share of a forward pass.
 
-    The client always holds the table branch. It holds the head too when there is no cut, or
-    when the split is U-shaped.
+    `split` is the client's last stage, or "none". The client always holds the table branch. It
+    holds the head too when there is no cut, or when the split is U-shaped.
     """
 
     def __init__(self, network: Network, split: str, u_shaped: bool = False) -> None:
+        network.require_cut(split)
         self.network = network
         self.is_split = split != "none"
         self.head_at_client = u_shaped or not self.is_split
-        cut = len(STAGES) if split == "none" else STAGES.index(split) + 1
-        self.client_stages, self.server_stages = STAGES[:cut], STAGES[cut:]
+        cut = PARTS.index(split) + 1 if self.is_split else len(PARTS)
+        self.client_stages, self.server_stages = PARTS[:cut], STAGES[cut:]
 
-        self.client = self._side(self.client_stages, network.table, self.head_at_client)
-        self.server = self._side(self.server_stages, None, not self.head_at_client)
+        at_client = {*self.client_stages, "table", *(["head"] if self.head_at_client else [])}
+        self.client = self._side(at_client)
+        self.server = self._side({*STAGES, POOL, "head"} - at_client)
         self.state = self.client.state | self.server.state
         self.parameters = self.client.parameters | self.server.parameters
-        modules = self.client.modules | self.server.modules
         self.norms = frozenset(
-            name for name in self.state if isinstance(modules[name.rpartition(".")[0]], _BatchNorm)
+            name
+            for name in self.state
+            if isinstance(network.get_submodule(name.rpartition(".")[0]), _BatchNorm)
         )
 
     def client_forward(self, batch: Tensors) -> tuple[Tensors, Tensors]:
@@ -54,23 +58,14 @@ class SplitModel:
 
     def server_forward(self, signals: Tensors) -> Tensors:
         """From the cut to the input of the head."""
-        return self.network.pool(self.network.advance(signals, self.server_stages))
+        return self.network.pool(signals, self.server_stages)
 
-    def _side(self, stages: Iterable[str], table: nn.Module | None, head: bool) -> Side:
+    def _side(self, parts: Collection[str]) -> Side:
         network = self.network
-        roots = [*network.layers([s for s in stages if s not in network.backbone.frozen])]
-        roots += [table] if table is not None else []
-        roots += [network.head] if head else []
-        held = {module for root in roots for module in root.modules()}
-        modules = {name: module for name, module in network.named_modules() if module in held}
-        parameters: Tensors = {}
-        state: Tensors = {}
-        persistent = network.state_dict().keys()
-        for path, module in modules.items():
-            own = module.named_parameters(path, recurse=False)
-            parameters |= {name: parameter for name, parameter in own if parameter.requires_grad}
-            if module is not network.head:
-                buffers = module.named_buffers(path, recurse=False)
-                state |= {name: buffer for name, buffer in buffers if name in persistent}
-        state |= {name: parameter.detach() for name, parameter in parameters.items()}
-        return Side(modules, parameters, state)
+        trained = set(parts) - set(network.frozen_parts)
+        state = {n: t for n, t in network.trained_state().items() if network.part_of(n) in trained}
+        return Side(
+            {name: m for name, m in network.named_modules() if network.part_of(name) in trained},
+            {name: parameter for name, parameter in network.named_parameters() if name in state},
+            state,
+        )

@@ -1,5 +1,6 @@
 """Named tensors: the form of every batch, message, update and stored model."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedad.errors import DataError
 from fedad.files import atomic
@@ -22,6 +23,22 @@ def place(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A copy on `device`, in the memory layout that convolutions are fastest with."""
     layout = _CHANNELS_LAST.get(tensor.ndim, torch.contiguous_format)
     return torch.empty_like(tensor, device=device, memory_format=layout).copy_(tensor)
+
+
+def of(module: nn.Module) -> Tensors:
+    """A module's parameters and persistent buffers, as live views. A shared one appears once."""
+    named = dict(module.named_parameters()) | dict(module.named_buffers())
+    return {name: tensor for name, tensor in module.state_dict().items() if name in named}
+
+
+def digest(tensors: Tensors) -> str:
+    """The SHA-256 of the names, shapes and values, whatever their device and memory layout."""
+    summary = hashlib.sha256()
+    for name in sorted(tensors):
+        values = tensors[name].detach().cpu()
+        summary.update(f"{name} {values.dtype} {tuple(values.shape)}".encode())
+        summary.update(values.flatten().contiguous().view(torch.uint8).numpy().data)
+    return summary.hexdigest()
 
 
 def size_in_bytes(tensors: Tensors) -> int:

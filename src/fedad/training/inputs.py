@@ -9,7 +9,6 @@ from fedad.config import STAGES
 from fedad.console import progress
 from fedad.data.cache import cached_array
 from fedad.data.dataset import Dataset
-from fedad.models import weights
 from fedad.models.network import Network
 from fedad.models.tensors import Tensors
 from fedad.seeds import digest
@@ -52,10 +51,7 @@ class Inputs:
             key = digest(
                 "features",
                 dataset.pixels.key,
-                backbone.networks,
-                recipe.model.seed if backbone.weights == "none" else weights.identify(backbone),
-                backbone.pool,
-                backbone.both_polarities,
+                network.features_key,
                 hardware.name,
                 hardware.precision,
             )

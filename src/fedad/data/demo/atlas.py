@@ -8,8 +8,8 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
+from fedad.config.preprocess import GRID
 from fedad.data.imaging.slicing import MNI_AFFINE
-from fedad.data.pixels import GRID
 
 VOXEL = float(MNI_AFFINE[0, 0])
 ORIGIN = MNI_AFFINE[:3, 3]

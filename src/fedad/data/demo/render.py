@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from fedad.config.preprocess import GRID
 from fedad.data.demo.atlas import AXES, ORIGIN, VOXEL, atlas
 from fedad.data.demo.subjects import SITES, Scan
 from fedad.data.imaging.slicing import MNI_CENTRE
-from fedad.data.pixels import GRID
 from fedad.seeds import generator
 
 _FLUID, _BONE = 0.22, 0.08

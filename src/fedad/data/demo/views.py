@@ -3,14 +3,13 @@
 import nibabel as nib
 import numpy as np
 
-from fedad.config.preprocess import ImageSettings
+from fedad.config.preprocess import GRID, ImageSettings
 from fedad.data.demo.atlas import AXES
 from fedad.data.demo.render import render
 from fedad.data.demo.subjects import Scan
 from fedad.data.imaging import slicing
 from fedad.data.imaging.intensity import rescale
 from fedad.data.imaging.scan import PLANES
-from fedad.data.pixels import GRID
 from fedad.errors import ConfigError
 
 

@@ -14,6 +14,7 @@ import SimpleITK as sitk
 from nibabel.affines import from_matvec
 from scipy import ndimage
 
+from fedad.config.preprocess import GRID
 from fedad.data.imaging.head import brain_centre
 from fedad.data.imaging.intensity import rescale
 from fedad.data.imaging.read import read
@@ -21,7 +22,6 @@ from fedad.data.imaging.record import Record
 from fedad.data.imaging.remarks import POOR_REGISTRATION
 from fedad.data.imaging.scan import to_ras, voxel_sizes
 from fedad.data.imaging.slicing import MNI_AFFINE, MNI_CENTRE, coarsen, resample
-from fedad.data.pixels import GRID
 from fedad.errors import DataError
 
 _TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"

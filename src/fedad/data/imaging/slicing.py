@@ -8,8 +8,8 @@ import numpy as np
 from nibabel.affines import apply_affine
 from PIL import Image
 
+from fedad.config.preprocess import GRID
 from fedad.data.imaging.scan import PLANES, voxel_sizes
-from fedad.data.pixels import GRID
 
 MNI_AFFINE = np.array([[2.0, 0, 0, -90], [0, 2, 0, -126], [0, 0, 2, -72], [0, 0, 0, 1]])
 MNI_CENTRE = np.array([0.0, -18, 8])  # between the thalami; its coronal plane cuts the hippocampi
