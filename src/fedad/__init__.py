@@ -21,6 +21,7 @@ from fedad.audit.speeds import Speeds
 from fedad.files import user_path
 
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from os import PathLike
     from pathlib import Path
 
@@ -44,6 +45,7 @@ __all__ = [
     "audit_leakage",
     "audit_privacy",
     "cuts",
+    "export",
     "predict",
     "prepare",
     "report",
@@ -120,8 +122,12 @@ def predict(
     output: str | PathLike[str] | None = None,
     gradcam: str | PathLike[str] | None = None,
     device: str | None = None,
+    allow: Collection[object] = (),
 ) -> DataFrame:
-    """Class probabilities for images, folders of them, or the rows of one table."""
+    """Class probabilities for images, folders of them, or the rows of one table.
+
+    If the run has a network of the user's, `allow` must list its module, or the object itself.
+    """
     from fedad.prediction import predict
 
     return predict(
@@ -132,7 +138,22 @@ def predict(
         output=_path(output),
         gradcam=_path(gradcam),
         device=device,
+        allow=allow,
     )
+
+
+def export(
+    run: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    with_people: bool = False,
+    allow: Collection[object] = (),
+) -> Run:
+    """Copy a finished run, with its frozen layers, to a folder that needs no other file."""
+    from fedad.prediction.export import export
+    from fedad.results.run import Run
+
+    return export(Run.open(run), user_path(output), with_people, allow)
 
 
 def cuts(
@@ -158,15 +179,18 @@ def audit_privacy(
     steps: int = DECODER_STEPS,
     client: str | None = None,
     output: str | PathLike[str] | None = None,
+    allow: Collection[object] = (),
     **settings: object,
 ) -> Findings:
     """How much of an image a server could restore at each cut of a finished run's model."""
     from fedad.audit import reopen
+    from fedad.results.run import Run
 
-    finished, config = reopen.run(run, overrides, settings)
+    finished = Run.open(run)
+    config = reopen.settings(finished, overrides, settings)
     from fedad.audit.privacy import audit
 
-    return audit(finished, config, steps, client, _path(output))
+    return audit(finished, config, steps, client, _path(output), allow)
 
 
 def audit_leakage(*overrides: str, **settings: object) -> Findings:

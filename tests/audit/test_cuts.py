@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fedad
 from fedad import cli
 from fedad.audit import costs
-from fedad.audit.rehearsal import Rehearsal, Step
+from fedad.audit.profiler import Step, StepProfiler
 from fedad.audit.speeds import Speeds
 from fedad.config import STAGES, load
 from fedad.data import dataset as datasets
@@ -70,25 +70,25 @@ def test_bytes_match_on_a_gpu(tiny, precision):
     assert_bytes_match([*tiny, "device=cuda", f"precision={precision}", "u_shaped=true"])
 
 
-def store_and_batch(size, side):
+def loader_and_batch(size, side):
     arrays = Arrays(
         np.ones(size, bool), np.ones((size, 1, side, side), "f2"), targets=np.zeros(size, int)
     )
-    store = BatchLoader(arrays, CPU)
-    return store, next(store.inference_batches(np.arange(size)))
+    loader = BatchLoader(arrays, CPU)
+    return loader, next(loader.inference_batches(np.arange(size)))
 
 
 def test_flops_are_those_of_a_real_step_and_the_two_sides_add_up(tiny):
     config = load([*tiny, "backbone.freeze=stem", "augment.enabled=false"])
-    store, batch = store_and_batch(2, 32)
+    loader, batch = loader_and_batch(2, 32)
     network = Network(ModelSettings.of(config), 3)
     with FlopCounterMode(display=False) as counter:
         network(batch).sum().backward()
     with FlopCounterMode(display=False) as stem:
         network.advance(network.enter(batch), ["stem"])
 
-    rehearsal = Rehearsal(config, 3, 0, "fp32")
-    steps = [rehearsal.step(costs.at_cut(config, cut), store, batch) for cut in ("none", *STAGES)]
+    profiler = StepProfiler(config, 3, 0, "fp32")
+    steps = [profiler.step(costs.at_cut(config, cut), loader, batch) for cut in ("none", *STAGES)]
     assert {step.client_flops + step.server_flops for step in steps} == {counter.get_total_flops()}
     assert steps[0].server_flops == 0
     assert steps[0].client_parameters == sum(p.numel() for p in network.parameters())
@@ -109,7 +109,7 @@ class Elsewhere:
 
 def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     config = load([*tiny, "split=stage2"])
-    store, batch = store_and_batch(16, 64)
+    loader, batch = loader_and_batch(16, 64)
     model = SplitModel(
         Network(ModelSettings.of(config), 3).run_on(CPU, torch.float32),
         config.split,
@@ -118,14 +118,14 @@ def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     recipe, hardware = Recipe.of(config), Hardware(CPU, "fp32")
     learner = Learner(model.client, model.norms, recipe.aggregator, recipe.optimizer, hardware)
     objective = Classification(("a", "b", "c"))
-    client = Client(model, learner, Elsewhere(), store, recipe, objective, hardware)
+    client = Client(model, learner, Elsewhere(), loader, recipe, objective, hardware)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for _ in range(2):
             client.step({name: tensor.clone() for name, tensor in batch.items()})
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     real = peak + sum(tensor.nbytes for tensor in model.client.state.values())
-    predicted = Rehearsal(config, 3, 0, "fp32").step(config, store, batch).client_memory
+    predicted = StepProfiler(config, 3, 0, "fp32").step(config, loader, batch).client_memory
     # Kernels have scratch space of their own, which no shape reveals.
     assert predicted == pytest.approx(real, rel=0.15)
 
@@ -139,10 +139,10 @@ def test_cached_features_cost_an_unsplit_client_next_to_nothing(tiny):
 
 def test_volumes_send_what_their_shape_says(tiny):
     config = load([*tiny, "view=volume", "split=stage1"])
-    store = BatchLoader(Arrays(np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
+    loader = BatchLoader(Arrays(np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
     batch = dict.fromkeys(("targets", "person"), torch.zeros(2).long())
     batch["image"] = torch.empty(2, 1, 91, 109, 91)
-    step = Rehearsal(config, 3, 0, "bf16").step(config, store, batch)
+    step = StepProfiler(config, 3, 0, "bf16").step(config, loader, batch)
     assert step.bytes_cut_down == 2 * (64 * 23 * 28 * 23) * 2
 
 

@@ -9,15 +9,15 @@ from PIL import Image
 import fedad
 from fedad import cli
 from fedad.audit import decoder, reopen
+from fedad.audit.activations import ActivationExtractor
 from fedad.audit.privacy import similarity
-from fedad.audit.tap import Tap
 from fedad.config import STAGES, load
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.training.hardware import Hardware
-from fedad.training.trained import Trained
+from fedad.training.trained_model import TrainedModel
 
 FP32 = Hardware(torch.device("cpu"), "fp32")
 
@@ -35,8 +35,8 @@ def run(tiny, write_scans, folder):
 
 def tap(settings):
     config = load(settings)
-    model = Trained(Network(ModelSettings.of(config), 3).eval(), (), None)
-    return Tap(config, datasets.load(config), model, FP32)
+    model = TrainedModel(config, Network(ModelSettings.of(config), 3).eval(), None, None, FP32)
+    return ActivationExtractor(model, datasets.load(config))
 
 
 def test_an_early_cut_gives_held_out_images_away(run):

@@ -11,30 +11,27 @@ from fedad.errors import ConfigError, DataError
 from fedad.models import tensors, weights
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
-from fedad.models.trunks import Trunk
 from fedad.models.volumetric import _MaxPool3d
 
 
-def through(trunk, maps):
-    for stage in STAGES:
-        maps = trunk.eval()(maps, stage)
-    return maps
-
-
 @pytest.mark.parametrize("name", ["resnet18", "resnet26d", "densenet121"])
-def test_the_stages_are_the_whole_timm_network(name):
-    trunk, images = Trunk(name, "none", volumetric=False), torch.randn(2, 1, 32, 32)
-    maps = through(trunk, images)
+def test_the_stages_are_the_whole_timm_network(build, name):
+    trunk, images = (
+        build(name).eval().trunks[name].to(memory_format=torch.contiguous_format),
+        torch.randn(2, 1, 32, 32),
+    )
+    maps = trunk(images, STAGES)
     original = timm.create_model(name, in_chans=1, num_classes=0).eval()
     original.load_state_dict(trunk.network.state_dict())
     assert torch.equal(maps, original.forward_features(images))
-    assert maps.shape[1] == trunk.widths["stage4"]
+    assert maps.shape[1] == trunk.stages.widths["stage4"]
 
 
-def test_stage2_ends_where_the_paper_cuts():
-    resnet, densenet = (Trunk(name, "none", False) for name in ("resnet18", "densenet121"))
-    assert resnet.stages["stage2"][-1] is resnet.network.layer2
-    assert densenet.stages["stage2"][-1] is densenet.network.features.denseblock2
+def test_stage2_ends_where_the_paper_cuts(build):
+    resnet, densenet = (build(name).trunks[name] for name in ("resnet18", "densenet121"))
+    assert [resnet.part_of(name) for name in ("layer2", "layer3")] == ["stage2", "stage3"]
+    parts = [densenet.part_of(f"features.{name}") for name in ("denseblock2", "transition2")]
+    assert parts == ["stage2", "stage3"]
 
 
 def test_imagenet_weights_are_torchvisions_and_the_stem_is_frozen():
@@ -58,17 +55,17 @@ def test_weights_that_cannot_be_had_name_the_alternatives(monkeypatch):
         Network(ModelSettings.of(load(["backbone=densenet169"])), outputs=3)
 
 
-def test_a_weights_file_is_loaded_whole_or_refused(tmp_path):
+def test_a_weights_file_is_loaded_whole_or_refused(build, tmp_path):
     source, path = torchvision.models.resnet34(), tmp_path / "weights.safetensors"
     save_file(source.state_dict(), path)
-    trunk = Trunk("resnet34", str(path), volumetric=False)
+    trunk = build("resnet34", f"backbone.weights={path}").trunks["resnet34"]
     assert torch.equal(trunk.network.layer3[5].conv1.weight, source.layer3[5].conv1.weight)
     for other in ("resnet18", "resnet50"):
         with pytest.raises(ConfigError, match=f"does not fit {other}"):
-            Trunk(other, str(path), volumetric=False)
+            build(other, f"backbone.weights={path}")
     torch.save(source.fc.state_dict(), path)
     with pytest.raises(DataError, match="safetensors"):
-        Trunk("resnet34", str(path), volumetric=False)
+        build("resnet34", f"backbone.weights={path}").trunks["resnet34"]
 
 
 def test_a_fedad_model_serves_as_starting_weights(tmp_path):
@@ -90,21 +87,20 @@ def test_a_later_format_is_refused(tmp_path):
         tensors.read(tmp_path / "new")
 
 
-def test_an_inflated_filter_answers_equal_slices_as_it_answered_one():
+def test_an_inflated_filter_answers_equal_slices_as_it_answered_one(build):
     flat, solid = (
-        torch.manual_seed(0) and Trunk("resnet18", "none", volumetric).eval()
-        for volumetric in (False, True)
+        build("resnet18", f"view={view}").eval().trunks["resnet18"] for view in ("axial", "volume")
     )
     image = torch.randn(1, 1, 32, 32)
     volume = image.unsqueeze(-1).expand(1, 1, 32, 32, 24)
-    assert_close(solid(volume, "stem")[..., 3], flat(image, "stem"), atol=1e-5, rtol=1e-4)
+    assert_close(solid(volume, ["stem"])[..., 3], flat(image, ["stem"]), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "densenet121"])
-def test_3d_trunks_run(name):
-    trunk = Trunk(name, "none", volumetric=True)
-    maps = through(trunk, torch.randn(1, 1, 32, 36, 32))
-    assert (maps.ndim, maps.shape[1]) == (5, trunk.widths["stage4"])
+def test_3d_trunks_run(build, name):
+    trunk = build(name, "view=volume").eval().trunks[name]
+    maps = trunk(torch.randn(1, 1, 32, 36, 32), STAGES)
+    assert (maps.ndim, maps.shape[1]) == (5, trunk.stages.widths["stage4"])
 
 
 def test_separable_pooling_is_3d_pooling():

@@ -11,12 +11,13 @@ from PIL import Image
 import fedad
 from fedad import cli
 from fedad.config import load
+from fedad.data.train_overlap import Met
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.prediction.cases import Cases, read_cases
-from fedad.prediction.familiar import recognise
 from fedad.prediction.gradcam import evidence
+from fedad.prediction.train_overlap import recognise
 
 VERDICTS = {"train": "yes", "val": "validation", "test": "no"}
 
@@ -97,7 +98,7 @@ def test_an_id_is_told_from_one_that_contains_it(subject, image, verdict):
         {"subject": ["P_1", "7", "P_1_23"], "role": [*VERDICTS], "client": "", "fingerprint": ""}
     )
     cases = Cases([subject], [image], [None], pd.DataFrame(), [""])
-    assert recognise(cases, [""], cohort, None)["trained_on"][0] == verdict
+    assert recognise(cases, [""], Met(cohort[:2], True), cohort)["trained_on"][0] == verdict
 
 
 def test_a_run_needs_neither_its_data_nor_its_weights_nor_its_people(images, study, tmp_path):
@@ -154,10 +155,11 @@ def test_overlays_stay_out_of_the_scans_folder(images, study):
         fedad.predict(images, study, gradcam=study / "maps")
 
 
-def test_a_stripped_cohort_is_explained(images):
-    cases = Cases(["P001"], ["a.png"], [None], pd.DataFrame(), [""])
+def test_a_stripped_cohort_is_explained(images, study, tmp_path):
+    copy = shutil.copytree(images, tmp_path / "run")
+    images.cohort.drop(columns="subject").to_csv(copy / "cohort.csv", index=False)
     with pytest.raises(DataError, match="no column subject"):
-        recognise(cases, [""], images.cohort.drop(columns="subject"), None)
+        fedad.predict(copy, study / "scan0.png")
 
 
 def test_the_command_prints_only_csv_with_inert_text_and_marks_a_synthetic_model(tmp_path, capsys):
@@ -207,10 +209,34 @@ def test_the_map_is_textbook_grad_cam(view, sides):
     config = load(["backbone=resnet18", "backbone.weights=none", f"view={view}"])
     network, kept = Network(ModelSettings.of(config), 2).eval(), []
     batch = {"image": torch.rand(1, 1, *sides, generator=torch.Generator().manual_seed(0))}
-    network.trunks["resnet18"].stages["stage4"].register_forward_hook(lambda *a: kept.append(a[2]))
+    network.trunks["resnet18"].network.layer4.register_forward_hook(lambda *a: kept.append(a[2]))
     logits = network(batch)
     (gradient,) = torch.autograd.grad((logits[0, 1] - logits[0, 0]) / 2, kept[0])
     coarse = (gradient.sum(tuple(range(2, gradient.ndim)), True) * kept[0]).sum(1, True)
     mode = "trilinear" if view == "volume" else "bilinear"
     signed = torch.nn.functional.interpolate(coarse, sides, mode=mode)[0]
     torch.testing.assert_close(evidence(network, batch, 1) - evidence(network, batch, 0), signed)
+
+
+def test_a_class_token_model_is_explained_by_the_patches_of_stage3():
+    config = load(["backbone=test_vit", "backbone.weights=none", "image_size=64"])
+    network, kept = Network(ModelSettings.of(config), 2).eval(), []
+    batch = {"image": torch.rand(1, 1, 64, 64)}
+    network.trunks["test_vit"].network.blocks[3].register_forward_hook(lambda *a: kept.append(a[2]))
+    logits = network(batch)
+    (gradient,) = torch.autograd.grad((logits[0, 1] - logits[0, 0]) / 2, kept[0])
+    coarse = (gradient[:, 1:].sum(1, True) * kept[0][:, 1:]).sum(2).view(1, 1, 4, 4)
+    signed = torch.nn.functional.interpolate(coarse, 64, mode="bilinear")[0]
+    found = evidence(network, batch, 1) - evidence(network, batch, 0)
+    torch.testing.assert_close(found / signed.abs().max(), signed / signed.abs().max())
+
+
+def test_nobody_is_called_new_to_a_model_whose_start_is_unknown():
+    cohort = pd.DataFrame({"subject": ["A1", "B2"], "role": ["train", "test"], "fingerprint": ""})
+    cases = Cases(["A1", "B2", "C3"], ["a.png"] * 3, [None] * 3, pd.DataFrame(), [""] * 3)
+
+    def verdicts(met):
+        return recognise(cases, [""] * 3, met, cohort)["trained_on"].tolist()
+
+    assert verdicts(Met(cohort[:1], False)) == ["yes", "unknown", "unknown"]
+    assert verdicts(Met(cohort.assign(role="train"), True)) == ["yes", "yes", "no"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedad.audit.rehearsal import Rehearsal, Step, at_cut
+from fedad.audit.profiler import Step, StepProfiler, at_cut
 from fedad.audit.speeds import Speeds
 from fedad.config import Config
 from fedad.config.preprocess import ImageSettings
@@ -92,19 +92,21 @@ class Cost:
         }
 
 
-def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[str]) -> list[Cost]:
-    """Only the pictures' shape matters, so `dataset` needs no pixels."""
+def estimate(
+    config: Config, dataset: Dataset, precision: str, cuts: Sequence[str] = ()
+) -> list[Cost]:
+    """The cost at `cuts`, or else unsplit and at every cut. `dataset` needs no pixels."""
     cohort, shape = dataset.cohort, row_shape(config.part(ImageSettings))
-    training = [cohort.indices("train", client) for client in cohort.clients]
+    training = [cohort.indices("train", client) for client in cohort.training_clients]
     table = None
     if config.backbone.reads_table:
         features = dataset.manifest.features
         summaries = [summarize(features.iloc[rows]) for rows in training]
         table = TableEncoder.fit(summaries, config.backbone.table.clip).transform(features)
     width = 0 if table is None else table.shape[1]
-    rehearsal = Rehearsal(config, len(dataset.manifest.classes), width, precision)
+    profiler = StepProfiler(config, len(dataset.manifest.classes), width, precision)
     has_image = (cohort.rows["image"] != "").to_numpy()
-    store = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
+    loader = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
     labels, recipe = dataset.labels, Recipe.of(config)
@@ -123,10 +125,10 @@ def estimate(config: Config, dataset: Dataset, precision: str, cuts: Sequence[st
     )
     shares = {who: count / config.rounds for who, count in draws.items()}
     costs = []
-    for cut in cuts:
+    for cut in cuts or ("none", *profiler.network.cuts):
         settings = at_cut(config, cut)
         steps = {
-            pictured: rehearsal.step(settings, store, _full_size(batch, settings, store, rehearsal))
+            pictured: profiler.step(settings, loader, _full_size(batch, settings, loader, profiler))
             for pictured, batch in largest.items()
         }
         work = [Work(samples, batches, steps[pictured]) for samples, batches, pictured in counts]
@@ -138,13 +140,15 @@ def _size(batch: Tensors) -> int:
     return len(batch["person"])
 
 
-def _full_size(batch: Tensors, config: Config, store: BatchLoader, rehearsal: Rehearsal) -> Tensors:
+def _full_size(
+    batch: Tensors, config: Config, loader: BatchLoader, profiler: StepProfiler
+) -> Tensors:
     """Put back what a network reads in place of each one-pixel picture."""
-    assert store.arrays.pictures is not None
+    assert loader.arrays.pictures is not None
     batch, size = dict(batch), _size(batch)
     if batch.pop("image", None) is None:
         return batch
     if reads_features(Recipe.of(config)):
-        width = len(rehearsal.network.head.center)
+        width = len(profiler.network.head.center)
         return batch | {"features": torch.empty(size, width, device="meta")}
-    return batch | {"image": torch.empty(size, 1, *store.arrays.pictures.shape[2:], device="meta")}
+    return batch | {"image": torch.empty(size, *loader.arrays.sample_shape, device="meta")}

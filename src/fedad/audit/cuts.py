@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from fedad.audit import costs
 from fedad.audit.findings import Findings, aligned, publish
 from fedad.audit.speeds import Speeds
-from fedad.config import STAGES, Config
+from fedad.config import Config
 from fedad.config.preprocess import ImageSettings
 from fedad.data import dataset as datasets
 from fedad.data import decode
@@ -36,7 +36,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
     Recipe.of(config)
     precision = Hardware.choose(config).precision
     dataset = _without_pixels(config)
-    estimates = costs.estimate(config, dataset, precision, ("none", *STAGES))
+    estimates = costs.estimate(config, dataset, precision)
     table = pd.DataFrame(cost.row(speeds) for cost in estimates)
     table = table.assign(precision=precision, **asdict(speeds))
 
@@ -90,6 +90,8 @@ def _assumptions(config: Config, speeds: Speeds) -> str:
     ]
     if config.fraction < 1:
         lines.append(f"Rounds differ in their clients: these are means of {config.rounds} rounds.")
+    if config.backbone.lora:
+        lines.append("Only the adapters and the classifier train and travel.")
     if frozen := config.backbone.frozen:
         lines.append(
             f"Layers up to {frozen[-1]} are frozen: they run forward only and never travel."

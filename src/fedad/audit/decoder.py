@@ -24,7 +24,7 @@ _CHECKS = 5
 
 class Pairs(NamedTuple):
     maps: Tensor  # (samples, channels, *small sides)
-    images: Tensor  # (samples, 1, *sides)
+    images: Tensor  # (samples, colours, *sides)
 
 
 class Decoder(nn.Module):
@@ -70,7 +70,7 @@ class Decoder(nn.Module):
             for stride in self.strides
         )
         self.last = block(widths[-1])
-        self.patches = conv(widths[-1], _FINEST**axes, 3, padding=1)
+        self.patches = conv(widths[-1], known.images.shape[1] * _FINEST**axes, 3, padding=1)
         for parameter in self.patches.parameters():
             nn.init.zeros_(parameter)
 
@@ -94,13 +94,27 @@ def fit(maps: Tensor, sides: Sequence[int]) -> Tensor:
     return functional.pad(maps, [n for gap in gaps[::-1] for n in (0, gap)]) if any(gaps) else maps
 
 
+def on_grid(maps: Tensor, sides: Sequence[int]) -> Tensor:
+    """Maps of any stride over an image of `sides`, on the nearest of the decoder's finer grids.
+
+    Positions finer than its finest grid are folded into channels, so that none is lost.
+    """
+    grids = [[math.ceil(side / stride) for side in sides] for stride in reversed(_WIDTHS)]
+    grid = next((grid for grid in grids if grid[-1] >= maps.shape[-1]), grids[-1])
+    fold = math.ceil(maps.shape[-1] / grid[-1])
+    maps = functional.interpolate(maps, [side * fold for side in grid], mode="nearest-exact")
+    split = maps.reshape(*maps.shape[:2], *(n for side in grid for n in (side, fold)))
+    within, between = range(3, split.ndim, 2), range(2, split.ndim, 2)
+    return split.permute(0, 1, *within, *between).reshape(len(maps), -1, *grid)
+
+
 def _assemble(patches: Tensor) -> Tensor:
     """`pixel_shuffle` for any number of axes."""
     count, _, *grid = patches.shape
     axes = len(grid)
-    order = [place for axis in range(1, axes + 1) for place in (axes + axis, axis)]
-    interleaved = patches.unflatten(1, (_FINEST,) * axes).permute(0, *order)
-    return interleaved.reshape(count, 1, *(side * _FINEST for side in grid))
+    order = [place for axis in range(2, axes + 2) for place in (axes + axis, axis)]
+    interleaved = patches.unflatten(1, (-1, *[_FINEST] * axes)).permute(0, 1, *order)
+    return interleaved.reshape(count, -1, *(side * _FINEST for side in grid))
 
 
 class _Muon:

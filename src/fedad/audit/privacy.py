@@ -1,11 +1,11 @@
 """`fedad audit privacy`: how much of an image a server could get back at each cut."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -14,17 +14,17 @@ from torch import Tensor
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from fedad.audit import decoder, dependence, reopen
+from fedad.audit.activations import ActivationExtractor, Images
 from fedad.audit.findings import Findings, aligned, columns, publish, shown
-from fedad.audit.tap import Images, Tap
-from fedad.config import STAGES, Config
+from fedad.config import Config
 from fedad.console import progress
 from fedad.errors import ConfigError
 from fedad.results import bootstrap
 from fedad.results.run import Run
 from fedad.results.wording import count, estimate
 from fedad.seeds import derive_seed, digest
-from fedad.training import trained as stored
 from fedad.training.hardware import Hardware
+from fedad.training.trained_model import TrainedModel
 
 _BASELINE = "mean image"
 _SHOWN = 6
@@ -36,6 +36,7 @@ def audit(
     steps: int,
     client: str | None = None,
     output: Path | None = None,
+    allow: Collection[object] = (),
 ) -> Findings:
     if not isinstance(steps, int) or steps < 1:
         raise ConfigError(f"steps must be a whole number of at least 1, not {steps!r}")
@@ -44,24 +45,26 @@ def audit(
             f"backbone={config.backbone.name} reads only a table and has no cut: no activation "
             "leaves a client, and there is no image to restore. Its model updates are not audited."
         )
-    model = stored.load(run.path, config, client)
-    hardware = Hardware.choose(config)
-    hardware.tune()
-    dataset = reopen.dataset(run, config)
-    tap = Tap(config, dataset, model, Hardware(hardware.device, run.result["precision"]))
-    fastest = Hardware.choose(msgspec.structs.replace(config, precision="auto"))
+    model = TrainedModel.open(run, client, config.device, allow)
+    fastest = Hardware.choose(model.config)
+    # The activations cross in the run's precision, whichever machine audits it.
+    as_trained = Hardware(fastest.device, run.result["precision"])
+    model.network.run_on(as_trained.device, as_trained.dtype)
+    dataset = reopen.dataset(run, config, allow)
+    extractor = ActivationExtractor(replace(model, hardware=as_trained), dataset)
 
-    held_out = tap.held_out
+    held_out = extractor.held_out
     originals = held_out.pixels.float()
     apart = dependence.distances(originals)
-    guess = decoder.mean_image(tap.known.pixels).expand_as(originals)
+    guess = decoder.mean_image(extractor.known.pixels).expand_as(originals)
     floor = similarity(guess, originals)
     rows = [{"cut": _BASELINE} | _score(guess, floor, held_out)]
     pictures = {"original": originals[:_SHOWN], _BASELINE: guess[:_SHOWN]}
-    with progress("Training decoders", len(STAGES) * steps) as advance:
-        for cut in STAGES:
+    with progress("Training decoders", len(extractor.cuts) * steps) as advance:
+        for cut in extractor.cuts:
             known, validation, (maps, _) = (
-                tap.pairs(images, cut) for images in (tap.known, tap.validation, held_out)
+                extractor.pairs(images, cut)
+                for images in (extractor.known, extractor.validation, held_out)
             )
             seed = derive_seed(config.seed, "decoder", cut)
             restored = decoder.restore(known, validation, maps, steps, seed, fastest, advance)
@@ -70,8 +73,12 @@ def audit(
             pictures[cut] = restored[:_SHOWN].clone()
             del known, validation, maps  # before the next cut's are made
 
-    table = pd.DataFrame(rows).assign(steps=steps, known_images=len(tap.known.person))
-    paragraphs = [_heading(tap, steps), _describe(table), "\n".join(_remarks(table, tap, config))]
+    table = pd.DataFrame(rows).assign(steps=steps, known_images=len(extractor.known.person))
+    paragraphs = [
+        _heading(extractor, steps),
+        _describe(table),
+        "\n".join(_remarks(table, extractor, config)),
+    ]
     folder = output or run.path / ("privacy" if client is None else f"privacy-{digest(client)[:8]}")
     draw = partial(_draw, pictures, table)
     return publish(folder, "privacy", table, draw, paragraphs, dataset.manifest.synthetic)
@@ -115,15 +122,15 @@ def _dependence(apart: np.ndarray, sent: Tensor, of: Images) -> tuple[float, lis
     return dependence.correlation(apart, theirs), dependence.interval(apart, theirs, of.person)
 
 
-def _heading(tap: Tap, steps: int) -> str:
+def _heading(extractor: ActivationExtractor, steps: int) -> str:
     def size(images: Images) -> str:
         return f"{count(len(images.person), 'image')} of {count(images.people, 'person', 'people')}"
 
-    form = "8 bits" if tap.config.quantize else tap.hardware.precision
+    form = "8 bits" if extractor.config.quantize else extractor.hardware.precision
     return (
-        f"What a server could learn from {tap.config.backbone.name}'s activations, in {form}.\n"
-        f"Each decoder trained for {count(steps, 'step')} on {size(tap.known)}.\n"
-        f"Scores [95 % interval] are for {size(tap.held_out)} whom it never saw."
+        f"What a server could learn from {extractor.config.backbone.name}'s activations, in {form}.\n"
+        f"Each decoder trained for {count(steps, 'step')} on {size(extractor.known)}.\n"
+        f"Scores [95 % interval] are for {size(extractor.held_out)} whom it never saw."
     )
 
 
@@ -139,7 +146,7 @@ def _describe(table: pd.DataFrame) -> str:
     )
 
 
-def _remarks(table: pd.DataFrame, tap: Tap, config: Config) -> Iterator[str]:
+def _remarks(table: pd.DataFrame, extractor: ActivationExtractor, config: Config) -> Iterator[str]:
     yield "Matched: restored images whose nearest held-out original is of the right person."
     if config.split == "none":
         yield "This run was not split and sent no activations: the rows show what a cut would send."
@@ -147,17 +154,17 @@ def _remarks(table: pd.DataFrame, tap: Tap, config: Config) -> Iterator[str]:
         yield f"This run cut at {config.split}."
     if not config.u_shaped:
         yield "Each image's label crosses a cut as well, unless u_shaped=true."
-    if (embeddings := tap.embeddings(tap.held_out)) is not None:
-        apart = dependence.distances(torch.from_numpy(tap.held_out.arrays.table))
+    if (embeddings := extractor.embeddings(extractor.held_out)) is not None:
+        apart = dependence.distances(torch.from_numpy(extractor.held_out.arrays.table))
         yield (
             "So does the table branch's output, whose distance correlation with the table is "
-            f"{estimate(*_dependence(apart, embeddings, tap.held_out))}."
+            f"{estimate(*_dependence(apart, embeddings, extractor.held_out))}."
         )
     yield (
         "These are lower bounds: more images, more --steps or a better attack can restore more. "
         "A low score is no proof of privacy."
     )
-    if not tap.dataset.manifest.synthetic:
+    if not extractor.dataset.manifest.synthetic:
         yield "The figure shows patients' images. Guard it as you guard the data."
 
 
@@ -170,7 +177,8 @@ def _draw(pictures: dict[str, Tensor], table: pd.DataFrame, figure: Figure) -> N
     grid = figure.subplots(people, len(pictures), squeeze=False)
     for column, (name, images) in zip(grid.T, pictures.items(), strict=True):
         column[0].set_title(f"{name}\n" + (f"SSIM {scores[name]:.2f}" if name in scores else ""))
-        for axes, (image,) in zip(column, images, strict=True):
-            plane = image if image.ndim == 2 else image[..., image.shape[-1] // 2].T.flip(0, 1)
-            axes.imshow(plane.numpy(), cmap="gray", vmin=0, vmax=1)
+        for axes, image in zip(column, images, strict=True):
+            if image.ndim == 4:
+                image = image[..., image.shape[-1] // 2].mT.flip(1, 2)
+            axes.imshow(image.movedim(0, -1).squeeze(-1).numpy(), cmap="gray", vmin=0, vmax=1)
             axes.set_axis_off()

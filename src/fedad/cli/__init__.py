@@ -1,5 +1,6 @@
 """The `fedad` command. Each subcommand is a module with `main(argv) -> int`, imported on use."""
 
+import argparse
 import io
 import os
 import sys
@@ -14,6 +15,7 @@ COMMANDS = {
     "prepare": ("[key=value ...]", "read, check and cache a data set; show what was found"),
     "report": ("DIR", "tables and figures from the runs under DIR"),
     "predict": ("RUN FILE ...", "class probabilities for new scans"),
+    "export": ("RUN DIR", "a copy of a run that needs no other file"),
     "cuts": ("[key=value ...]", "what each split point costs the client"),
     "audit": ("leakage|privacy ...", "how far a result, or a split point, can be trusted"),
     "deploy": ("...", "the same experiment on separate sites"),
@@ -48,6 +50,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fedad: {error}", file=sys.stderr)
         return ConfigError.exit_status if error.filename else FedadError.exit_status
     return status
+
+
+def add_allow(parser: argparse.ArgumentParser) -> None:
+    """The option by which whoever opens a run agrees to import the code that it names."""
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this module if the run names it, as for backbone=custom; may be repeated",
+    )
 
 
 def _dispatch(words: list[str]) -> int:

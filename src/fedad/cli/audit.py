@@ -5,6 +5,7 @@ from functools import partial
 
 import fedad
 from fedad.audit import DECODER_STEPS
+from fedad.cli import add_allow
 
 _LEAKAGE = """\
 Train one configuration four times: split by person and by image, with true labels and with labels
@@ -51,6 +52,7 @@ def main(argv: list[str]) -> int:
     )
     privacy.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
     privacy.add_argument("--output", metavar="DIR", help="where to write (default: RUN/privacy)")
+    add_allow(privacy)
     options, overrides = parser.parse_known_args(argv)
     if options.audit == "leakage":
         fedad.audit_leakage(*overrides)
@@ -61,5 +63,6 @@ def main(argv: list[str]) -> int:
             steps=options.steps,
             client=options.client,
             output=options.output,
+            allow=options.allow,
         )
     return 0

@@ -5,6 +5,7 @@ import sys
 from contextlib import redirect_stdout
 
 import fedad
+from fedad.cli import add_allow
 
 _ABOUT = """\
 Apply a finished run's preprocessing and model to new scans, and print a CSV row for each.
@@ -31,6 +32,7 @@ def main(argv: list[str]) -> int:
     add("--client", metavar="NAME", help="whose model to use, in an isolated or FedBN run")
     add("--gradcam", metavar="DIR", help="save a Grad-CAM overlay for each scan")
     add("--device", help="as in `fedad train`: auto, cpu, cuda or cuda:N")
+    add_allow(parser)
     options = vars(parser.parse_intermixed_args(argv))
     with redirect_stdout(sys.stderr):  # only the table goes down a pipe
         table = fedad.predict(options.pop("run"), *options.pop("files"), **options)

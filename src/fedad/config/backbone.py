@@ -15,11 +15,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 _MOST_TABLE_WEIGHTS = 10**8
 _LARGEST_DEFAULT_SIDE = 384
-# Asking timm would take seconds. The depths tell resnet34 from a slip such as resnet5.
-_RESNET_OR_DENSENET = re.compile(
-    r"(?!inception)[a-z_]*(resnex?t[a-z]*(10|14|18|26|34|50|101|152|200|269|270|350|420)"
-    r"|densenet[a-z]*(121|161|169|201|264))(?!\d)[\w.]*"
-)
+_RESNET_OR_DENSENET = re.compile(r"(?!inception)[a-z_]*(resnex?t[a-z]*|densenet[a-z]*)\d{2}")
 
 
 class TableBranch(Section, frozen=True):
@@ -94,13 +90,9 @@ class Backbone(Section, frozen=True):
                 raise ConfigError(message)
 
 
-def timm_preset(name: str) -> str | None:
-    """The preset that `backbone=NAME` starts from, or None if timm has no such model."""
-    if _RESNET_OR_DENSENET.fullmatch(name):
-        return "resnet50"
-    import timm
-
-    return "timm" if re.fullmatch(r"[\w.-]+", name) and timm.is_model(name) else None
+def timm_preset(name: str) -> str:
+    """The file in conf/backbone for a timm model. ResNets and DenseNets get the paper's recipe."""
+    return "_base" if _RESNET_OR_DENSENET.match(name) else "_timm"
 
 
 def _timm_image_size(name: str) -> int:

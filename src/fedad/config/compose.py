@@ -25,6 +25,7 @@ from yaml import YAMLError
 
 from fedad.config import keys
 from fedad.config.arguments import Interpolation
+from fedad.config.backbone import timm_preset
 from fedad.config.suggest import did_you_mean, nearest
 from fedad.errors import ConfigError
 from fedad.plugins import CONF, user_targets
@@ -94,7 +95,8 @@ class Composer:
             elif choice not in options:
                 if group != "backbone" or not _may_be_timm(choice, options):
                     raise ConfigError(_unknown_option(group, choice, options))
-                choice, implied[group] = "_base", {"name": choice, "networks": [choice]}
+                implied[group] = {"name": choice, "networks": [choice]}
+                choice = timm_preset(choice)
             chosen[group if (CONF / group).is_dir() else f"+{group}"] = choice
         choices = [f"{group}={choice}" for group, choice in chosen.items()]
         for group in keys.PLUGINS:

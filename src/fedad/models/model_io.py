@@ -1,6 +1,6 @@
 """Saving and loading the trained models in a run's folder."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -75,19 +75,15 @@ def load(folder: Path, settings: ModelSettings, client: str | None = None) -> St
     return StoredModel(network.eval(), details)
 
 
-def self_contained(folder: Path, settings: ModelSettings) -> dict[str, Callable[[Path], None]]:
-    """For each model file of a run, by name: a function that writes it with its frozen layers."""
+def copy_whole(folder: Path, settings: ModelSettings, target: Path) -> None:
+    """Copy a run's model files to the folder `target`, with the frozen layers in them."""
     has_global = (folder / _GLOBAL).exists()
-
-    def write(source: Path, target: Path) -> None:
-        stored, details = tensors.read(source)
+    for path in [*folder.glob(_GLOBAL), *_client_files(folder)] or [_find(folder, None)]:
+        stored, details = tensors.read(path)
         if details.get("client") is None or not has_global:
             stored = tensors.of(load(folder, settings, details.get("client")).network)
         details.pop("frozen", None)
-        tensors.write(target, stored, details)
-
-    paths = [*folder.glob(_GLOBAL), *_client_files(folder)]
-    return {path.relative_to(folder).as_posix(): partial(write, path) for path in paths}
+        tensors.write(target / path.relative_to(folder), stored, details)
 
 
 def _frozen_layers(network: Network) -> Tensors:

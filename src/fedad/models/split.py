@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedad.config import STAGES
 from fedad.models.network import Network
-from fedad.models.stages import PARTS, POOL
+from fedad.models.stages import PARTS
 from fedad.models.tensors import Tensors
 
 
@@ -36,9 +36,10 @@ class SplitModel:
         cut = PARTS.index(split) + 1 if self.is_split else len(PARTS)
         self.client_stages, self.server_stages = PARTS[:cut], STAGES[cut:]
 
-        at_client = {*self.client_stages, "table", *(["head"] if self.head_at_client else [])}
-        self.client = self._side(at_client)
-        self.server = self._side({*STAGES, POOL, "head"} - at_client)
+        head = ["head"] if self.head_at_client else []
+        self._client_parts = {*self.client_stages, "table", *head}
+        self.client = self._side(self._client_parts)
+        self.server = self._side({*PARTS, "head"} - self._client_parts)
         self.state = self.client.state | self.server.state
         self.parameters = self.client.parameters | self.server.parameters
         self.norms = frozenset(
@@ -46,6 +47,10 @@ class SplitModel:
             for name in self.state
             if isinstance(network.get_submodule(name.rpartition(".")[0]), _BatchNorm)
         )
+
+    def is_at_client(self, name: str) -> bool:
+        """Whether the client runs this module or tensor of the network, trained or frozen."""
+        return self.network.part_of(name) in self._client_parts
 
     def client_forward(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """The signals that cross the cut, and those that wait for the head at the client."""

@@ -1,7 +1,6 @@
 """Choosing which of a network's possible cuts get the five stage names."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,9 +19,11 @@ def divide(
     They follow timm's `feature_info` where there is one, and else the network's own blocks. A
     network whose stages do not compute exactly what it does has only a stage4.
     """
-    last = trace.bottlenecks[-1:]
-    inner = _described(network, trace) or _by_blocks(network, trace)
-    ends = dict(zip(STAGES, inner, strict=False)) | dict(zip(["stage4"], last, strict=False))
+    spatial = [call for call in trace.bottlenecks if call.is_spatial]
+    found = _described(network, trace) or _by_blocks(network, trace, spatial)
+    ends: dict[str, Call] = dict(zip(STAGES, found[:-1], strict=False))
+    if found:  # a final normalisation or convolution belongs to stage4
+        ends["stage4"] = max([found[-1], *spatial], key=lambda call: call.end)
     stages = _staged(network, trace, shape, ends)
     if not _computes_the_same(network, stages, pool):
         stages = _staged(network, trace, shape, {})
@@ -31,27 +32,27 @@ def divide(
 
 
 def _described(network: nn.Module, trace: Trace) -> list[Call]:
-    """The ends of the stem and of stages 1 to 3: by resolution, or in quarters of equal blocks."""
+    """The ends of the five stages: by resolution, or in quarters of equal blocks."""
     described: Any = getattr(network, "feature_info", [])
     features = [info for info in getattr(described, "info", described) if info.get("module")]
     by_path = {call.path: call for call in trace.bottlenecks}
     levels = list({info.get("reduction"): info["module"] for info in features}.values())
     if len(levels) == 1 and len(features) >= 4:
         first = features[0]["module"]
-        paths = [features[len(features) * quarter // 4 - 1]["module"] for quarter in (1, 2, 3)]
+        paths = [features[len(features) * quarter // 4 - 1]["module"] for quarter in (1, 2, 3, 4)]
     elif len(levels) >= 4:
-        first, paths = levels[-4], levels[-5:-1]
+        first, paths = levels[-4], levels[-5:]
     else:
         return []
     if not all(path in by_path for path in paths):
         return []
-    if len(paths) == 4:
+    if len(paths) == len(STAGES):
         return [by_path[path] for path in paths]
     stem = [call for call in trace.bottlenecks if call.end < trace.calls[first][0].start]
     return [stem[-1], *(by_path[path] for path in paths)] if stem else []
 
 
-def _by_blocks(network: nn.Module, trace: Trace) -> list[Call]:
+def _by_blocks(network: nn.Module, trace: Trace, cuts: list[Call]) -> list[Call]:
     """The first block is the stem, and the others are dealt evenly to the four stages.
 
     A block starts with a filter or a matrix, and takes the normalisation and pooling after it.
@@ -60,17 +61,17 @@ def _by_blocks(network: nn.Module, trace: Trace) -> list[Call]:
     """
     weights = [trace.uses[n][0] for n, p in network.named_parameters() if _is_weight(n, p, trace)]
     ends: dict[int, Call] = {}
-    for depth in sorted({call.depth for call in trace.bottlenecks}):
+    for depth in sorted({call.depth for call in cuts}):
         ends = {
             done: call
-            for call in trace.bottlenecks
-            if (call.depth <= depth or call is trace.bottlenecks[-1])
+            for call in cuts
+            if (call.depth <= depth or call is cuts[-1])
             and (done := sum(use <= trace.position[call.nodes[0]] for use in weights))
         }
         if len(ends) >= len(STAGES):
             blocks = list(ends.values())
-            return [blocks[(len(blocks) - 1) * quarter // 4] for quarter in range(4)]
-    return list(ends.values())[:-1]
+            return [blocks[(len(blocks) - 1) * quarter // 4] for quarter in range(5)]
+    return list(ends.values())
 
 
 def _is_weight(name: str, parameter: Tensor, trace: Trace) -> bool:
@@ -102,8 +103,7 @@ def _computes_the_same(
     network: nn.Module, stages: TracedStages, pool: Callable[[Tensor], Tensor]
 ) -> bool:
     """Run stage by stage, noting the widths. This finds any path that autograd does not see."""
-    ends = [stages.boundaries[stage].path for stage in stages.boundaries]
-    if not ends or any(a == b for a, b in pairwise(ends)):
+    if not stages.boundaries:
         return False
     signal = torch.rand(stages.image.shape)
     whole = network.eval()(signal.clone())

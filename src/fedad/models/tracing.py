@@ -28,6 +28,12 @@ class Call:
     nodes: list[Any] = field(default_factory=list)  # of those tensors, in the autograd graph
 
     @property
+    def is_spatial(self) -> bool:
+        """Whether its one output has several positions, as it has before any pooling."""
+        _, *sides = self.output.shape
+        return max(sides[1:]) > 1 and (len(sides) > 2 or sides[0] > 1)
+
+    @property
     def depth(self) -> int:
         return 0 if self.parent is None else self.parent.depth + 1
 
@@ -138,11 +144,11 @@ class Trace:
         if not isinstance(call.output, Placeholder) or call.nodes[0] not in self.position:
             return False
         batch, *sides = call.output.shape
-        spatial = batch == 1 and sum(side > 1 for side in sides) > 1
         # A module that is running at the cut would update its buffers on both sides of it.
         stateful = (self.calls.get(name.rpartition(".")[0]) for name in self.changed_buffers)
         return (
-            spatial
+            batch == 1
+            and len(sides) > 1
             and self.position[call.nodes[0]] not in self._blocked
             and all(c and not c[0].start < call.start < call.end < c[-1].end for c in stateful)
         )

@@ -1,7 +1,7 @@
 """Applying a finished run's model to new scans."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +11,14 @@ import pandas as pd
 from fedad.config.preprocess import ImageSettings
 from fedad.console import progress, say
 from fedad.data import cells, decode
+from fedad.data.train_overlap import met_by_run
 from fedad.errors import ConfigError
 from fedad.files import Outputs, write_outputs
-from fedad.prediction import familiar, overlays
-from fedad.prediction.cases import Cases, read_cases
-from fedad.prediction.model import Model
+from fedad.prediction import overlays, train_overlap
+from fedad.prediction.cases import read_cases
 from fedad.results.run import Run
+from fedad.training.batches import Arrays
+from fedad.training.trained_model import TrainedModel
 
 _HEADER = re.compile(
     rb'subject,image,predicted,(p_[^,]*,|"p_[^"]*",)+trained_on,(\w+,)?missing,synthetic_model'
@@ -33,10 +35,11 @@ def predict(
     output: Path | None,
     gradcam: Path | None,
     device: str | None,
+    allow: Collection[object],
 ) -> pd.DataFrame:
     """A row per scan. Also writes the table to `output` and overlays to `gradcam`, if given."""
-    run = Run(folder)
-    model = Model.open(run, client, device)
+    run = Run.open(folder)
+    model = TrainedModel.open(run, client, device, allow)
     if gradcam and not model.config.backbone.networks:
         raise ConfigError("--gradcam needs a model that reads images, and this one reads a table")
     if gradcam and any(gradcam.resolve().is_relative_to(file.resolve()) for file in files):
@@ -46,15 +49,20 @@ def predict(
         )
     if output:
         _check_output(output, folder, files)
-    cases = read_cases(files, root, model.config, model.trained.encoder)
+    cases = read_cases(files, root, model.config, model.encoder)
     settings = model.config.part(ImageSettings)
     pixels = decode.load_pixels(cases.paths, settings) if any(cases.paths) else None
-    arrays = model.arrays(cases, pixels)
-    table = _table(cases, model.trained.classes, model.probabilities(arrays))
+    arrays = Arrays(
+        has_image=np.array([path is not None for path in cases.paths]),
+        pictures=pixels.array if pixels else None,
+        table=model.encoder.transform(cases.features) if model.encoder else None,
+    )
+    predictions = model.objective.columns(model.predict(arrays))
+    table = pd.DataFrame({"subject": cases.subjects, "image": cases.images, **predictions})
 
-    owner = client if model.config.setting == "isolated" else None
+    met = met_by_run(run, client)
     fingerprints = pixels.fingerprints if pixels else [""] * len(table)
-    table = table.join(familiar.recognise(cases, fingerprints, run.cohort, owner))
+    table = table.join(train_overlap.recognise(cases, fingerprints, met, run.cohort))
     table["missing"] = cases.missing
     table["synthetic_model"] = bool(run.result["synthetic"])
     outputs = []
@@ -68,7 +76,11 @@ def predict(
                 Outputs(output.parent, "predict", text, keep_earlier=True, unrecorded=earlier)
             )
         write_outputs(*outputs)
-    for note in (*cases.notes, *(pixels.notes if pixels else ()), *_notes(run, client, table)):
+    for note in (
+        *cases.notes,
+        *(pixels.notes if pixels else ()),
+        *_notes(run, client, table, met.complete),
+    ):
         say(note)
     return table
 
@@ -95,27 +107,21 @@ def _check_output(output: Path, folder: Path, files: Sequence[Path]) -> None:
         raise ConfigError(f"--output {output} is among the run's own files: choose another folder")
 
 
-def _table(cases: Cases, classes: Sequence[str], probabilities: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "subject": cases.subjects,
-            "image": cases.images,
-            "predicted": [classes[code] for code in probabilities.argmax(axis=1)],
-            **{f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)},
-        }
-    )
-
-
-def _notes(run: Run, client: str | None, table: pd.DataFrame) -> list[str]:
+def _notes(run: Run, client: str | None, table: pd.DataFrame, complete: bool) -> list[str]:
     def share(rows: pd.Series) -> str:
         return f"{rows.sum():,} of {len(rows):,} rows" if rows.any() else ""
 
     used = share(table["trained_on"].isin(["yes", "validation"]))
     unknown = share(table["trained_on"] == "unknown")
     incomplete = share(table["missing"] != "")
-    why = (
-        "the run's list of people stayed at its sites" if run.cohort is None else "they name no ID"
-    )
+    if complete:
+        why = "they name no ID"
+    elif run.cohort is not None:
+        why = "nobody knows who trained its starting weights"
+    elif run.result.get("deployed"):
+        why = "the run's list of people stayed at its sites"
+    else:
+        why = "the folder has no cohort.csv"
     notes = {
         f"The model was trained or validated on the people in {used}: see trained_on.": used,
         f"Cannot tell if the model was trained on the people in {unknown}: {why}.": unknown,
@@ -128,4 +134,5 @@ def _notes(run: Run, client: str | None, table: pd.DataFrame) -> list[str]:
         ),
         "For research, not diagnosis.": True,
     }
-    return [note for note, applies in notes.items() if applies]
+    important = [note.public for note in run.notes if note.important]
+    return [*important, *(note for note, applies in notes.items() if applies)]

@@ -38,7 +38,7 @@ def read_cases(
             raise ConfigError("Give either images or one table, which lists its images.")
         return _from_table(files[0], root or files[0].parent, config, encoder)
     if encoder:
-        columns = ["image"] * bool(config.backbone.networks) + list(encoder.columns)
+        columns = ["image", *encoder.columns] if config.backbone.networks else encoder.columns
         raise ConfigError(
             f"This model reads a table: give one with the columns {', '.join(columns)}. "
             "Its cells may be empty."

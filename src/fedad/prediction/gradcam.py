@@ -1,44 +1,76 @@
-"""Grad-CAM (Selvaraju et al. 2017): where in an image the evidence for a class lies."""
+"""Grad-CAM (Selvaraju et al. 2017): where in an image the evidence for an output lies."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fedad.config import STAGES
+from fedad.errors import ConfigError
 from fedad.models.network import Network
 from fedad.models.tensors import Tensors
+
+_Source = tuple[Tensor, Tensor]  # (batch, channels, *sides) maps, and a weight for each channel
 
 
 def evidence(network: Network, batch: Tensors, target: int) -> Tensor:
     """A map per image, of the image's size, for class `target` against the others.
 
-    The head reads the spatial means of the pooled stages. Their gradients are Grad-CAM's channel
-    weights, so nothing is propagated through a trunk. The maps of all trunks, pooled stages and
-    polarities add up.
+    The maps of all trunks, pooled stages and polarities add up. If the classifier reads a class
+    token, the last patch tokens have no gradient, so those of stage3 take their place.
     """
-    maps: Tensors = {}
-    with torch.no_grad():
-        signals = network.enter(batch)
-        for stage in STAGES:
-            signals = network.advance(signals, [stage])
-            if stage in network.backbone.pool:
-                suffix = "" if stage == STAGES[-1] else f".{stage}"
-                maps |= {name + suffix: signals[name].float() for name in network.trunks}
-    signals = {name: signal.float().requires_grad_() for name, signal in signals.items()}
-    with torch.enable_grad():
-        pooled = network.pool(signals)
-        logits = network.head(pooled | network.table_signals(batch))
-        margin = (logits[:, target] - logits.mean(dim=1)).sum()
-        sources = [pooled["features"], *(signals[name] for name in maps)]
-        overall, *gradients = torch.autograd.grad(margin, sources)
-
+    found = _weighted_maps(network, batch, target, "stage4")
+    if found is None and "stage3" in network.cuts:
+        found = _weighted_maps(network, batch, target, "stage3")
+    if found is None:
+        raise ConfigError(
+            f"--gradcam: backbone={network.backbone.name} has no feature maps or patch tokens "
+            "through which everything passes"
+        )
+    sources, offset = found
     count, _, *sides = batch["image"].shape
-    # Standardised features count from their training mean, not from zero.
-    heat = -(overall @ network.head.center).view(count, *[1] * len(sides))
-    for values, gradient in zip(maps.values(), gradients, strict=True):
-        weights = gradient.reshape(*gradient.shape[:2], -1).sum(dim=2)
-        coarse = torch.einsum("bc,bc...->b...", weights, values.detach())
+    heat = offset.view(count, *[1] * len(sides))
+    for maps, weights in sources:
+        coarse = torch.einsum("bc,bc...->b...", weights, maps)
         mode = "bilinear" if len(sides) == 2 else "trilinear"
         fine = functional.interpolate(coarse[:, None], sides, mode=mode)
         heat = heat + fine.view(-1, count, *sides).sum(dim=0)
     return heat.relu()
+
+
+def _weighted_maps(
+    network: Network, batch: Tensors, target: int, last: str
+) -> tuple[list[_Source], Tensor] | None:
+    """The maps of `last` and of the pooled stages before it; None if one has no positions."""
+    end, outputs = STAGES.index(last) + 1, {}
+    with torch.no_grad():
+        signals = network.enter(batch)
+        for stage in STAGES[:end]:
+            signals = network.advance(signals, [stage])
+            if stage == last or stage in network.backbone.pool:
+                suffix = "" if stage == last else f".{stage}"
+                outputs |= {name + suffix: signals[name].float() for name in network.trunks}
+    signals = {name: signal.float().requires_grad_() for name, signal in signals.items()}
+    with torch.enable_grad():
+        pooled = network.pool(signals, STAGES[end:])
+        logits = network.head(pooled | network.table_signals(batch))
+        margin = (logits[:, target] - logits.mean(dim=1)).sum()
+        inputs = [pooled["features"], *(signals[name] for name in outputs)]
+        overall, *gradients = torch.autograd.grad(margin, inputs, allow_unused=True)
+
+    sources = []
+    for (name, output), gradient in zip(outputs.items(), gradients, strict=True):
+        if gradient is None:  # a stage after the last pooled one
+            continue
+        trunk = network.trunks[name.partition(".")[0]]
+        # An earlier stage reaches the head as its mean, whose gradient is the channel weights.
+        maps, spread = (
+            trunk.grid(output),
+            gradient[..., None] if "." in name else trunk.grid(gradient),
+        )
+        if maps is None or spread is None or maps.ndim != batch["image"].ndim:
+            return None
+        if gradient.any() and not spread.any():
+            return None
+        sources.append((maps, spread.flatten(2).sum(dim=2)))
+    # Standardised features count from their training mean, not from zero.
+    return sources, -(overall @ network.head.center)

@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from fedad.data.contact_sheet import picture
 from fedad.files import Outputs
 from fedad.prediction.gradcam import evidence
-from fedad.prediction.model import Model
 from fedad.training.batches import Arrays, BatchLoader
+from fedad.training.trained_model import TrainedModel
 
 _SIDE = 320
 _ACROSS = 5
@@ -24,21 +24,25 @@ _OPACITY = 0.65  # where the evidence is strongest
 
 
 def outputs(
-    folder: Path, model: Model, arrays: Arrays, table: pd.DataFrame, advance: Callable[[], None]
+    folder: Path,
+    model: TrainedModel,
+    arrays: Arrays,
+    table: pd.DataFrame,
+    advance: Callable[[], None],
 ) -> tuple[list[str], Outputs]:
     """The path of each row's picture (empty without an image), and the pictures to write."""
-    store, paths = BatchLoader(arrays, model.hardware.device), [""] * len(table)
+    loader, paths = BatchLoader(arrays, model.hardware.device), [""] * len(table)
 
     def draw(row: int, path: Path) -> None:
         assert arrays.pictures is not None
         case = table.iloc[row]
-        target = model.trained.classes.index(case["predicted"])
-        batches = store.inference_batches(np.array([row]))
-        heat = torch.cat([evidence(model.trained.network, b, target) for b in batches])
+        target = model.objective.classes.index(case["predicted"])
+        batches = loader.inference_batches(np.array([row]))
+        heat = torch.cat([evidence(model.network, b, target) for b in batches])
         scan = arrays.pictures[row]
         # The map is drawn over grey, where its own colours can be told from the scan's.
         panels = _panels(scan.mean(axis=1) if scan.ndim > heat.ndim else scan, heat.cpu().numpy())
-        _page(panels, _caption(case, model.synthetic, heat.any().item())).save(path)
+        _page(panels, _caption(case, bool(heat.any()))).save(path)
         advance()
 
     files = {}
@@ -61,13 +65,12 @@ def _unrecorded(folder: Path, names: list[str]) -> list[str]:
     return found
 
 
-def _caption(case: pd.Series, synthetic: bool, found: object) -> str:
+def _caption(case: pd.Series, found: bool) -> str:
     predicted = case["predicted"]
     verdict = f"{predicted}, p = {case[f'p_{predicted}']:.2f}"
-    return (
-        f"{verdict}{'' if found else '. No region supports it.'}\n"
-        f"{'Synthetic model. ' * synthetic}For research, not diagnosis."
-    )
+    doubt = "" if found else ". No region supports it."
+    synthetic = "Synthetic model. " if case["synthetic_model"] else ""
+    return f"{verdict}{doubt}\n{synthetic}For research, not diagnosis."
 
 
 def _panels(scan: np.ndarray, heat: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -3,8 +3,5 @@
 defaults:
   - _base
 
-backbone:
-  name: timm
-  networks: ???
 split: none # not every model can be cut
 image_size: ${timm_image_size:${backbone.name}}

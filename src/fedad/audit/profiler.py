@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedad.audit.meter import Memory, MeteredLink
 from fedad.config import Config
+from fedad.errors import ConfigError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
@@ -50,8 +51,8 @@ def at_cut(config: Config, cut: str) -> Config:
     return msgspec.structs.replace(config, split=cut, **without)
 
 
-class Rehearsal:
-    """One network that can be cut anywhere, and a twin without values that takes its steps."""
+class StepProfiler:
+    """One network that can be cut anywhere, and a copy without values that takes its steps."""
 
     def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
@@ -60,15 +61,25 @@ class Rehearsal:
         # The meta device would do, but autocast passes it by.
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         tensors = [*self.network.parameters(), *self.network.buffers()]
-        self.twin = copy.deepcopy(self.network, {id(t): self.fake.from_tensor(t) for t in tensors})
+        self.valueless = copy.deepcopy(
+            self.network, {id(t): self.fake.from_tensor(t) for t in tensors}
+        )
 
-    def step(self, config: Config, store: BatchLoader, batch: Tensors) -> Step:
-        """`batch` and `store` matter only by their shapes."""
+    def step(self, config: Config, loader: BatchLoader, batch: Tensors) -> Step:
+        """`batch` and `loader` matter only by their shapes."""
         recipe = Recipe.of(config)
         model = SplitModel(self.network, config.split, config.u_shaped)
-        with self.fake:
-            twin = SplitModel(self.twin, config.split, config.u_shaped)
-            step = self._measure(twin, recipe, store, batch)
+        try:
+            with self.fake:
+                valueless = SplitModel(self.valueless, config.split, config.u_shaped)
+                step = self._measure(valueless, recipe, loader, batch)
+        except RuntimeError as error:
+            if not recipe.has_user_code:
+                raise
+            raise ConfigError(
+                "fedad cuts runs a step on tensors without values, and the code that the settings "
+                f"name needs values: {type(error).__name__}: {str(error).splitlines()[0]}"
+            ) from error
         learner = self._learner(model, recipe)
         learner.open(_ONE_CLIENT, _round_start(model, recipe))
         learner.begin("client")
@@ -79,13 +90,13 @@ class Rehearsal:
         return Learner(model.client, model.norms, method, optimizer, self.hardware)
 
     def _measure(
-        self, model: SplitModel, recipe: Recipe, store: BatchLoader, like: Tensors
+        self, model: SplitModel, recipe: Recipe, loader: BatchLoader, like: Tensors
     ) -> Step:
         objective = Classification(tuple(map(str, range(model.network.outputs))))
         server = ServerHalf(model, recipe, objective, self.hardware)
         learner, memory = self._learner(model, recipe), Memory()
         link = MeteredLink(server, FlopCounterMode(display=False), memory)
-        client = Client(model, learner, cast(Link, link), store, recipe, objective, self.hardware)
+        client = Client(model, learner, cast(Link, link), loader, recipe, objective, self.hardware)
         for party in (server, learner):
             party.open(_ONE_CLIENT, _round_start(model, recipe))
             party.begin("client")
@@ -95,9 +106,9 @@ class Rehearsal:
 
         step()  # the first step allocates the optimizer's state
         link.server_flops = link.round_trips = 0
-        layers = [*model.client.modules.values()]
-        parameters = {parameter for layer in layers for parameter in layer.parameters()}
-        buffers = [buffer for layer in layers for buffer in layer.buffers()]
+        network = model.network
+        parameters = [p for n, p in network.named_parameters() if model.is_at_client(n)]
+        buffers = [b for n, b in network.named_buffers() if model.is_at_client(n)]
         moments = learner.optimizer.state if learner.optimizer else []
         memory.hold([*parameters, buffers, moments, learner.reference])
         with link.flops, memory:

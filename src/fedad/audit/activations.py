@@ -6,18 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
-from fedad.audit.decoder import Pairs, fit
-from fedad.config import STAGES, Config
+from fedad.audit.decoder import Pairs, fit, on_grid
+from fedad.config import STAGES
 from fedad.data.dataset import Dataset
-from fedad.errors import DataError
+from fedad.errors import ConfigError, DataError
 from fedad.models.split import SplitModel
+from fedad.models.stages import LayerStages
 from fedad.models.tensors import Tensors
 from fedad.seeds import generator
 from fedad.training.batches import Arrays, BatchLoader
 from fedad.training.codec import ActivationCodec
-from fedad.training.hardware import Hardware
-from fedad.training.trained import Trained
+from fedad.training.trained_model import TrainedModel
 
 _MOST_IMAGES = {"train": 2048, "val": 64, "test": 256}
 # The activations of one role at one cut are held in memory.
@@ -33,22 +34,32 @@ class Images:
 
     @property
     def pixels(self) -> Tensor:
-        return torch.from_numpy(self.arrays.pictures)
+        """(images, channels, *sides)"""
+        return torch.from_numpy(self.arrays.pictures).view(-1, *self.arrays.sample_shape)
 
     @property
     def people(self) -> int:
         return len(np.unique(self.person))
 
 
-class Tap:
-    def __init__(
-        self, config: Config, dataset: Dataset, model: Trained, hardware: Hardware
-    ) -> None:
-        self.config, self.dataset, self.hardware = config, dataset, hardware
-        self.network = model.network.run_on(hardware.device, hardware.dtype)
+class ActivationExtractor:
+    """Draws the attacker's `known` and `validation` images and the `held_out` ones to restore.
+
+    `cuts` are the network's cuts at which feature maps or patch tokens cross.
+    """
+
+    def __init__(self, model: TrainedModel, dataset: Dataset) -> None:
+        self.config, self.network, self.hardware = model.config, model.network, model.hardware
+        self.dataset = dataset
         self.table = model.encoder.transform(dataset.manifest.features) if model.encoder else None
         one = self._draw("train", 1)
-        widest = max(self.pairs(one, cut).maps.nbytes for cut in STAGES)
+        self.cuts = [cut for cut in self.network.cuts if self._has_positions(one, cut)]
+        if not self.cuts:
+            raise ConfigError(
+                f"backbone={self.config.backbone.name} has no cut at which feature maps or patch "
+                "tokens cross, and the audit's decoder needs them"
+            )
+        widest = max(self.pairs(one, cut).maps.nbytes for cut in self.cuts)
         self.known, self.validation, self.held_out = (
             self._draw(role, max(2, min(most, _MOST_BYTES[role] // widest)))
             for role, most in _MOST_IMAGES.items()
@@ -70,20 +81,36 @@ class Tap:
         """The table branch's output, if it crosses. It is the same at every cut."""
         if self.table is None or self.config.u_shaped:
             return None
-        return torch.cat([sent["embedding"].cpu() for _, sent in self._received(images, STAGES[0])])
+        return torch.cat(
+            [sent["embedding"].cpu() for _, sent in self._received(images, STAGES[-1])]
+        )
 
     @torch.no_grad()
     def _received(self, images: Images, cut: str) -> Iterator[tuple[Tensors, Tensors]]:
         model = SplitModel(self.network, cut, self.config.u_shaped)
-        wire = ActivationCodec(self.config.quantize, self.hardware.dtype)
-        store = BatchLoader(images.arrays, self.hardware.device)
-        for batch in store.inference_batches(np.arange(len(images.person))):
-            yield batch, wire.unpack(wire.pack(model.client_forward(batch)[0]))
+        codec = ActivationCodec(self.config.quantize, self.hardware.dtype)
+        loader = BatchLoader(images.arrays, self.hardware.device)
+        for batch in loader.inference_batches(np.arange(len(images.person))):
+            yield batch, codec.unpack(codec.pack(model.client_forward(batch)[0]))
+
+    def _has_positions(self, images: Images, cut: str) -> bool:
+        batch, signals = next(self._received(images, cut))
+        grids = [trunk.grid(signals[name]) for name, trunk in self.network.trunks.items()]
+        return all(grid is not None and grid.ndim == batch["image"].ndim for grid in grids)
 
     def _join(self, signals: Tensors, count: int) -> Tensor:
-        maps = [signals[name] for name in self.network.trunks]
+        maps, image_sides = [], self.network.settings.image_shape[1:]
+        for name, trunk in self.network.trunks.items():
+            grid = trunk.grid(signals[name])
+            assert grid is not None
+            aligned = isinstance(trunk.stages, LayerStages)  # its strides are the decoder's
+            maps.append(grid if aligned else on_grid(grid, image_sides))
         sides = np.max([one.shape[2:] for one in maps], axis=0).tolist()
-        maps = [fit(one, sides) for one in maps]
+        # Trunks of one stride differ only at the far edges.
+        maps = [
+            fit(one, sides) if one.shape[-1] >= sides[-1] - 1 else interpolate(one, sides)
+            for one in maps
+        ]
         for name, means in signals.items():
             if name.rpartition(".")[0] in self.network.trunks:
                 spread = means.to(maps[0].dtype).view(*means.shape, *[1] * len(sides))
