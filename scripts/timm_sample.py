@@ -27,7 +27,9 @@ from fedad.models.split import SplitModel
 def attempt(name: str) -> tuple[str, str]:
     """The outcome, "trains" or "refused", and its details. Any other failure is raised."""
     try:
-        config = load([f"backbone={name}", "backbone.weights=none", "image_size=32"])
+        config = load(
+            [f"backbone={name}", "backbone.weights=none", "image_size=32", "backbone.dropout=0"]
+        )
         network = Network(ModelSettings.of(config), outputs=2)
     except FedadError as error:
         return "refused", str(error)

@@ -41,9 +41,9 @@ def step(network, cut, images):
     at_server = {name for name, p in network.named_parameters() if p.grad is not None}
     if model.is_split:
         assert at_server == model.server.parameters.keys()
-    for name, signal in sent.items():
-        if signal.requires_grad:
-            signal.backward(received[name].grad)
+    wanted = [name for name, signal in sent.items() if signal.requires_grad]
+    if wanted:
+        torch.autograd.backward([sent[k] for k in wanted], [received[k].grad for k in wanted])
     found = {name: parameter.grad for name, parameter in model.parameters.items()}
     buffers = {name: t.clone() for name, t in model.state.items() if name not in found}
     network.load_state_dict(before)
@@ -90,10 +90,10 @@ def test_a_monai_3d_network_is_cut_at_its_layers(build):
         ("efficientnet_b0", "blocks.0 blocks.1 blocks.2 blocks.4 bn2"),
     ],
 )
-@pytest.mark.parametrize("size", [32, 64])
-def test_stages_follow_timms_description(build, name, ends, size):
-    stages = build(name, f"image_size={size}").trunks[name].stages
+def test_stages_follow_timms_description(build, name, ends):
+    stages = build(name).trunks[name].stages
     assert [end.path for end in stages.boundaries.values()] == ends.split()
+    assert build(name, "image_size=32").cuts == STAGES  # the last maps have one position
 
 
 @pytest.mark.parametrize("colour", [False, True])
@@ -139,7 +139,8 @@ def test_a_network_that_cannot_be_cut_says_so_and_trains_whole(build, name, over
 
 def test_no_cut_divides_the_uses_of_a_shared_weight(build):
     network = build("own_networks.tied")
-    assert [end.path for end in network.trunks["custom"].stages.boundaries.values()] == list("023")
+    assert network.cuts == ("stem", "stage1", "stage4")
+    assert [network.trunks["custom"].part_of(layer) for layer in "12"] == ["stage1", "stage1"]
     assert_every_cut_is_unsplit(network)
 
 
@@ -167,7 +168,7 @@ def test_adapters_count_in_evaluation_too(build):
         (["backbone._target_=own_networks.Pair"], "returns a tuple"),
         (["backbone._target_=builtins.dict"], "must return a torch.nn.Module"),
         (["backbone._target_=own_networks.Plain", "backbone.channels=3"], r"\(2, 1, 96, 96\)"),
-        (["backbone=test_vit", "view=volume"], "no 3D form"),
+        (["backbone=test_vit", "view=volume", "backbone.weights=none"], "no 3D form"),
         (["backbone=test_vit.nothing"], "timm has no weights test_vit.nothing"),
         (["backbone=convnext_tyni"], "Did you mean convnext_tiny"),
         (["backbone=vit_7b_patch16_dinov3", "backbone.weights=none"], "limit is 2,000,000,000"),

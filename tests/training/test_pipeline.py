@@ -19,10 +19,10 @@ from fedad.config import load
 from fedad.continuation import Continuation
 from fedad.data import dataset as datasets
 from fedad.errors import ConfigError, DataError, RunError
-from fedad.models import tensors
+from fedad.models import model_io, tensors
+from fedad.models.settings import ModelSettings
 from fedad.results.run import Run
 from fedad.training import checkpoints
-from fedad.training import trained as stored
 from fedad.training.client import Client
 from fedad.training.driver import Driver
 
@@ -85,7 +85,9 @@ def test_the_stored_model_gives_the_predictions_under_names_that_ignore_the_cut(
     dataset = datasets.load(config)
     images = torch.tensor(dataset.pixels.array[dataset.cohort.indices("test")]).float()
     with torch.no_grad():
-        probabilities = stored.load(cut.path, config).network({"image": images}).softmax(1)
+        probabilities = (
+            model_io.load(cut.path, ModelSettings.of(config)).network({"image": images}).softmax(1)
+        )
     assert np.allclose(probabilities, cut.predictions.filter(like="p_"), atol=1e-5)
 
 
@@ -117,10 +119,12 @@ def test_the_settings_share_their_test_people_and_isolation_gives_a_matrix(run, 
     for site in sites:
         assert matrix.at[site, site] == isolated.result["sites"][site]["test"]["accuracy"]
     config = load(small(*TABLE))
-    first, second = (stored.load(isolated.path, config, site) for site in sites[:2])
+    first, second = (
+        model_io.load(isolated.path, ModelSettings.of(config), site) for site in sites[:2]
+    )
     assert first.encoder != second.encoder
     with pytest.raises(ConfigError, match=sites[0]):
-        stored.load(isolated.path, config)
+        model_io.load(isolated.path, ModelSettings.of(config))
 
 
 FROZEN = ("backbone.freeze=stage4", "backbone.standardize=true", "augment.enabled=false")
@@ -196,10 +200,10 @@ def test_ctrl_c_loses_only_the_current_round(run, device, monkeypatch, tmp_path,
 def test_a_model_file_from_elsewhere_is_refused(run, small):
     folder = run(*TABLE).path
     with pytest.raises(DataError, match="not the one"):
-        stored.load(folder, load(small(*TABLE, "backbone.table.hidden=[7]")))
+        model_io.load(folder, ModelSettings.of(load(small(*TABLE, "backbone.table.hidden=[7]"))))
     tensors.write(folder / "model.safetensors", {"weight": torch.zeros(1)}, {})
     with pytest.raises(DataError, match="not the one"):
-        stored.load(folder, load(small(*TABLE)))
+        model_io.load(folder, ModelSettings.of(load(small(*TABLE))))
 
 
 def test_a_model_without_images_never_imports_timm(small):

@@ -126,9 +126,10 @@ def _heading(extractor: ActivationExtractor, steps: int) -> str:
     def size(images: Images) -> str:
         return f"{count(len(images.person), 'image')} of {count(images.people, 'person', 'people')}"
 
+    name = extractor.config.backbone.name
     form = "8 bits" if extractor.config.quantize else extractor.hardware.precision
     return (
-        f"What a server could learn from {extractor.config.backbone.name}'s activations, in {form}.\n"
+        f"What a server could learn from {name}'s activations, in {form}.\n"
         f"Each decoder trained for {count(steps, 'step')} on {size(extractor.known)}.\n"
         f"Scores [95 % interval] are for {size(extractor.held_out)} whom it never saw."
     )

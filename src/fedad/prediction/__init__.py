@@ -134,5 +134,5 @@ def _notes(run: Run, client: str | None, table: pd.DataFrame, complete: bool) ->
         ),
         "For research, not diagnosis.": True,
     }
-    important = [note.public for note in run.notes if note.important]
+    important = [note.public for note in run.notes if note.important and not complete]
     return [*important, *(note for note, applies in notes.items() if applies)]

@@ -49,7 +49,7 @@ def _weighted_maps(
             if stage == last or stage in network.backbone.pool:
                 suffix = "" if stage == last else f".{stage}"
                 outputs |= {name + suffix: signals[name].float() for name in network.trunks}
-    signals = {name: signal.float().requires_grad_() for name, signal in signals.items()}
+    signals = {name: signal.detach().float().requires_grad_() for name, signal in signals.items()}
     with torch.enable_grad():
         pooled = network.pool(signals, STAGES[end:])
         logits = network.head(pooled | network.table_signals(batch))
