@@ -78,6 +78,9 @@ class Backbone(Section, frozen=True):
             "backbone.weights=imagenet is for timm's models: give your network a file, or none": (
                 "custom" in self.networks and self.weights == "imagenet"
             ),
+            f"backbone.weights starts an image network, and backbone={self.name} has none": (
+                self.weights not in ("imagenet", "none") and not self.networks
+            ),
             f"backbone.lora adapts an image network, and backbone={self.name} has none": (
                 self.lora is not None and not self.networks
             ),

@@ -112,9 +112,9 @@ def _with_frozen_layers(
         frozen, published = weights.resolve(reference, folder)
     except DataError:
         # The run was moved without the shared copy, but its starting weights may be unchanged.
-        with suppress(FedadError):
-            if "copy" in reference:
-                frozen = _frozen_layers(network := build())
+        for pretrained in (True, False) if "copy" in reference else ():
+            with suppress(FedadError):
+                frozen = _frozen_layers(network := build(pretrained))
                 if tensors.digest(frozen) == reference["copy"]:
                     return network, frozen
         raise

@@ -11,9 +11,9 @@ from fedad.data import tables
 from fedad.data.feature_columns import read_features
 from fedad.data.features import Category, TableEncoder
 from fedad.data.imaging.files import DICOMS, PICTURES
-from fedad.data.people import some
 from fedad.data.sources import tree
 from fedad.errors import ConfigError, DataError
+from fedad.notes import some
 
 
 @dataclass(frozen=True)
