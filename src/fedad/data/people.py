@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedad.data import cells
-from fedad.notes import Note, some  # noqa: F401
+from fedad.notes import Note
 from fedad.seeds import derive_seed
 
 
