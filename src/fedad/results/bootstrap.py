@@ -66,7 +66,8 @@ def interval(draws: np.ndarray, people: int) -> list[float] | None:
     """The central 95 % of the draws, or None if they are undefined or of a handful of people."""
     if people < FEWEST_PEOPLE or not np.isfinite(draws).all():
         return None
-    return np.quantile(draws, [0.025, 0.975]).tolist()
+    ordered, tail = np.sort(draws, axis=None), draws.size // 40
+    return [float(ordered[tail - 1]), float(ordered[-tail])]
 
 
 def p_value(draws: np.ndarray, null: float, people: int) -> float:
