@@ -319,6 +319,14 @@ def test_a_distant_diagnosis_needs_a_later_one_that_agrees(adni, read, write, af
     assert kept_of_c(read, within_days=None) == [image]
 
 
+def test_the_group_at_enrolment_grows_old_too(adni, read, write):
+    first, late = adni.scan(C, "2012-02-15", "MCI"), adni.scan(C, "2019-03-20", "MCI")
+    [note] = [note for note in read("adni", with_features=False).notes if note.important]
+    assert note.names == (late,)
+    write("ADNIMERGE.csv", f"PTID,EXAMDATE,DX\n{C},2012-02-15,\n")
+    assert kept_of_c(read) == [first]
+
+
 def test_a_feature_is_the_nearest_value_in_time(adni, read, write):
     write(
         "ADNIMERGE.csv",

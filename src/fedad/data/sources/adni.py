@@ -12,7 +12,7 @@ from fedad.data.sources import adni_columns, adni_scans, labels, timeline, tree
 from fedad.data.sources.adni_clinical import KINDS, Clinical, kind_of
 from fedad.data.sources.adni_scans import LeftOut, Scan
 from fedad.data.sources.listing import Listing, pattern
-from fedad.data.sources.timeline import Outcome
+from fedad.data.sources.timeline import Diagnosis, Outcome
 from fedad.data.tables import Table, read_table
 from fedad.errors import DataError
 from fedad.notes import Note
@@ -134,7 +134,10 @@ def _diagnosis(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outcom
     if diagnoses := clinical.diagnoses(scan.subject):
         found = timeline.label_at(scan.date.toordinal(), diagnoses, data.within_days)
     elif group:
-        found = Outcome(group)
+        # The group is a diagnosis from the first visit, if a clinical table says when that was.
+        days = [visit.day for visit in clinical.visits[scan.subject] if visit.day]
+        enrolment = Diagnosis(min([scan.date, *days]).toordinal(), group, "enrolment")
+        found = timeline.label_at(scan.date.toordinal(), [enrolment], data.within_days)
     else:
         listed = f"its group is '{scan.group}'" if scan.group else "it is in no collection table"
         found = Outcome(reason=f"no label: {listed}, and no clinical table has a diagnosis")
