@@ -63,7 +63,7 @@ def first(study):
 
 
 def start(file):
-    return (*IMAGES, f"backbone.weights={file}")
+    return (*IMAGES, f"backbone.weights={file}", "backbone.freeze=none")
 
 
 def test_roles_from_knows_people_by_id_and_by_image(study, first):
@@ -126,6 +126,13 @@ def test_the_overlap_follows_a_chain_whose_folders_are_gone(study, first, tmp_pa
     with pytest.raises(DataError, match="test people trained them"):
         study.locate(*start(copy), rows=others)
     assert b"P0" not in copy.read_bytes().partition(b"}}")[0]
+
+
+def test_an_export_without_people_is_still_traced_on_this_computer(study, first, tmp_path):
+    shared = fedad.export(first, tmp_path / "shared")
+    assert shared.cohort is None
+    with pytest.raises(DataError, match="test people trained them"):
+        study.locate(*start(shared.path / "model.safetensors"), "seed=1")
 
 
 def test_weights_of_unknown_people_are_flagged_before_training(study, first, tmp_path, capsys):

@@ -33,6 +33,7 @@ _MOVED = "Earlier rounds ran on"
 # The code between the checked data and the stored scores. What readers and splits decide is in the
 # data's key already, and what the settings' code decides is in the settings.
 _COMPUTING = (
+    "continuation.py",
     "pipeline.py",
     "seeds.py",
     "simulation.py",
@@ -45,7 +46,9 @@ _COMPUTING = (
     "data/demo/*.py",
     "data/imaging/*.py",
     "results/bootstrap.py",
+    "results/estimates.py",
     "results/metrics.py",
+    "results/scoring.py",
     "results/scorers.py",
 )
 
@@ -121,10 +124,10 @@ def warm_start(config: Config, dataset: Dataset, refuse: bool = True) -> Met | N
     return met
 
 
-def remember_people(config: Config, run: Run) -> None:
-    """Let `warm_start` recognise copies of a finished run's models."""
-    with suppress(OSError):  # without this record, a run that starts from a copy says so
-        train_overlap.remember(run, cache_root(config.cache_dir))
+def remember_people(config: Config, run: Run, exported: Run | None = None) -> None:
+    """Let `warm_start` recognise copies of a finished run's models, or of those `exported`."""
+    with suppress(OSError, DataError):  # without this record, a run that starts from a copy says so
+        train_overlap.remember(run, (exported or run).model_files, cache_root(config.cache_dir))
 
 
 def setup_facts(config: Config, hardware: Hardware, classes: Sequence[str]) -> dict[str, Any]:

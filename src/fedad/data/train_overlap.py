@@ -87,11 +87,11 @@ def stored_roles(run: Run) -> pd.DataFrame | None:
     return cohort
 
 
-def remember(run: Run, cache: Path) -> None:
-    """List a finished run's people in the cache, under the hash of each of its model files."""
+def remember(run: Run, files: Sequence[Path], cache: Path) -> None:
+    """List a finished run's people in the cache, under the hash of each of its model `files`."""
     isolated = run.config.get("setting") == "isolated"
     lists: dict[str | None, str] = {}
-    for file in run.model_files:
+    for file in files:
         client = _owner(file) if isolated else None
         if client not in lists:
             met = met_by_run(run, client)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from fedad import plugins
+from fedad import plugins, provenance
+from fedad.config import load
 from fedad.console import say
 from fedad.errors import ConfigError
 from fedad.files import Outputs, write_outputs
@@ -44,6 +45,7 @@ def export(run: Run, folder: Path, with_people: bool, allow: Collection[object])
         paths = [path for path in copy.rglob("*") if path.is_file()]
         files = {p.relative_to(copy).as_posix(): partial(shutil.copyfile, p) for p in paths}
         write_outputs(Outputs(folder, "export", files))
+    provenance.remember_people(load([]), run, Run(folder))  # in this computer's cache
     people = "It lists people's IDs and labels." if with_people else "It lists no person."
     code = f" It needs the code of {config.backbone.target}." if config.backbone.target else ""
     say(f"Wrote {folder}. {people}{code}")
