@@ -58,8 +58,11 @@ def readings(text: str) -> dict[str, float]:
 
 def decimal_marks(texts: Collection[str]) -> frozenset[str]:
     """The decimal marks that some of `texts` prove to be in use."""
+    joined = " ".join(texts)
 
     def proven(mark: str, other: str) -> bool:
+        if mark not in joined and not re.search(rf"[{other}]\d{{3}}[{other}]", joined):
+            return False
         candidates = (text for text in texts if mark in text or text.count(other) > 1)
         return any(readings(text.strip()).keys() == {mark} for text in candidates)
 

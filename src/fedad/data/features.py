@@ -47,13 +47,15 @@ def summarize(frame: pd.DataFrame) -> Summary:
 
 
 def _summarize(column: pd.Series) -> ColumnSummary:
-    present = column.dropna()
+    is_numeric = pd.api.types.is_numeric_dtype(column)
+    values = _numbers(column) if is_numeric else column.to_numpy(object)
+    present = values[~pd.isna(values)]
     missing = len(column) - len(present)
-    if present.empty:
+    if not len(present):
         return ColumnSummary(missing)
-    if not pd.api.types.is_numeric_dtype(column):
+    if not is_numeric:
         return ColumnSummary(missing, categories=dict(sorted(Counter(map(str, present)).items())))
-    values = _without_outliers(np.sort(_numbers(present)))
+    values = _without_outliers(np.sort(present))
     total = math.fsum(values)
     squares = math.fsum((values - total / len(values)) ** 2)
     return ColumnSummary(missing, Moments(len(values), total, squares))
@@ -71,8 +73,10 @@ def _without_outliers(ordered: np.ndarray) -> np.ndarray:
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
-    values = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
-    bad = column.notna().to_numpy() & ~(np.abs(values) <= _LARGEST)
+    values = given = column.to_numpy()
+    if given.dtype != np.float64:
+        values = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    bad = ~pd.isna(given) & ~(np.abs(values) <= _LARGEST)
     if bad.any():
         raise DataError(
             f"The feature '{column.name}' must hold numbers within ±{_LARGEST:g}, "

@@ -37,8 +37,8 @@ def read(data: Data, task: Task) -> Listing:
         paths = tree.tables_in(root.parent)
     if given := tree.table_of(data):
         # The user's choice replaces what was found of its kind; its folder may hold the others.
-        found = dict.fromkeys([*paths, *filter(kind_of, tree.tables_in(given.parent))])
-        paths = [given, *(path for path in found if kind_of(path) != kind_of(given))]
+        nearby = dict.fromkeys([*paths, *filter(kind_of, tree.tables_in(given.parent))])
+        paths = [given, *(path for path in nearby if kind_of(path) != kind_of(given))]
     collections = list(_collections(paths, given, notes))
     clinical = Clinical(paths, {scan.subject for scan in scans}, data.missing)
     if task != "regression" and not (

@@ -87,7 +87,8 @@ class Clinical:
             coded[scan.subject, scan.visit.upper()].append(("", scan.day))
         for visit in chain.from_iterable(self.visits.values()):
             coded[visit.subject, visit.code].insert(0, (visit.phase, visit.day))
-        found, lost = [], []
+        found: list[str] = []
+        lost: list[str] = []
         for subject, visits in self.visits.items():
             for position, visit in enumerate(visits):
                 if visit.day is None:

@@ -57,7 +57,8 @@ def keep_where(listing: Listing, conditions: Sequence[str], missing: tuple, part
 
 def relabel(listing: Listing, changes: Sequence[str], partial: bool) -> None:
     """Apply the items of `data.relabel`, each like `0.5|1=impaired`, all at once."""
-    labels, new = listing.rows["label"], {}
+    labels = listing.rows["label"]
+    new: dict[str, str] = {}
     for text in changes:
         old, _, label = (cells.tidy(part) for part in text.rpartition("="))
         if not (old and label):

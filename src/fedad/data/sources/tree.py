@@ -46,7 +46,7 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
     for top, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(top)
-        if len(below := here.relative_to(root).parts) > MAX_DEPTH:
+        if len(below := here.parts[len(root.parts) :]) > MAX_DEPTH:
             raise DataError(
                 f"{root / below[0]} has folders more than {MAX_DEPTH} deep, which is the limit."
             )
