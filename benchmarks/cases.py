@@ -42,6 +42,7 @@ _TOKEN = Size(4, rounds=1)  # small batches, so that activations hide no growth
 _ALL = ("fedad", "fedad-fp32", "ordinary", "flower", "tuned")
 _LOOPS = ("fedad", "ordinary", "tuned")
 _SMALL = ("fedad", "ordinary", "flower", "pfl")
+_LORA = ("backbone=vit_small_patch14_dinov2", "backbone.lora=8")
 _VOLUMES = ("backbone=multi_input", "view=volume", "batch_size=4")
 
 CASES = {
@@ -49,6 +50,7 @@ CASES = {
     "densenet169": Case(("backbone=densenet169",), 7, _ALL, Size(32, 1), _PAPER),
     "multi_input_2d": Case(("backbone=multi_input",), 7, _LOOPS, Size(32, 1), _PAPER),
     "multi_input_3d": Case(_VOLUMES, 3, _LOOPS, Size(4, 1), Size(64, 3, 2)),
+    "vit_lora": Case(_LORA, 7, _LOOPS, Size(32, 1), _PAPER),
     "mlp_6": Case(("backbone=mlp",), 6, _SMALL, _TABLE, _TABLE),
     "mlp_100": Case(("backbone=mlp",), 100, _SMALL, _MANY, _MANY),
     "mlp_1000": Case(("backbone=mlp",), 1000, _SMALL, _MANY, _MANY),

@@ -1,4 +1,4 @@
-"""A timm network with a frozen stem, a small network for a table, or the two joined."""
+"""A timm network with a frozen stem or LoRA, a small network for a table, or the two joined."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -17,7 +17,11 @@ class Model(nn.Module):
         backbone = settings["backbone"]
         width = backbone["embedding"] if "table" in arrays else CLASSES
         self.stem: list[nn.Module] = []
-        if "images" in arrays:
+        if "images" in arrays and backbone["lora"]:
+            vit = _adapted_vit(backbone["networks"][0], settings["image_size"], backbone["lora"])
+            head = nn.Dropout(backbone["dropout"]), nn.Linear(vit.num_features, width)
+            self.image = nn.Sequential(vit, *head)
+        elif "images" in arrays:
             import timm  # its memory must not count against a model without images
 
             (name,) = backbone["networks"]
@@ -53,6 +57,15 @@ class Model(nn.Module):
             return self.image(image)
         branches = [self.table(table)] if image is None else [self.image(image), self.table(table)]
         return self.join(torch.cat(branches, dim=1).relu())
+
+
+def _adapted_vit(name: str, side: int, rank: int) -> Any:
+    import timm
+    from peft import LoraConfig, inject_adapter_in_model
+
+    vit = timm.create_model(name, in_chans=1, num_classes=0, img_size=side)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=r".*attn\.(qkv|proj)")
+    return inject_adapter_in_model(config, vit)
 
 
 def _make_3d(resnet: nn.Module) -> None:
