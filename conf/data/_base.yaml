@@ -16,3 +16,4 @@ where: [] # the rows to keep, as in [view=AP|PA,age>=60]
 relabel: [] # labels to merge or rename, as in [0=normal,0.5|1=impaired]
 unlabelled: refuse # or drop
 many_classes: false # classify a label of many numbers; typing task=classification sets it
+people: null # the demo's size

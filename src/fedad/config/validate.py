@@ -79,7 +79,7 @@ def _collect_args(settings: dict[str, Any]) -> None:
         if isinstance(section, dict) and section.get("_target_"):
             unknown = [name for name in section if f"{group}.{name}" not in keys.KEYS_AND_SECTIONS]
             if group == "data":  # the user's source may have a setting named like a built-in one's
-                unknown += SOURCE_SETTINGS & section.keys()
+                unknown += [n for n in section if n in SOURCE_SETTINGS and section[n] is not None]
             extra = {name: section.pop(name) for name in unknown}
             section["args"] = extra | section.get("args", {})
 
