@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from fedad.models.weights import Start
 
 # ImageNet's statistics, averaged over its three colours.
 _GREY_MEAN, _GREY_DEVIATION = 0.449, 0.226
+_PLAIN_ATTENTION_SIDE = 336  # above it, the attention matrices take gigabytes
 
 
 class Trunk(nn.Module):
@@ -146,6 +148,10 @@ class TimmTrunk(Trunk):
         self._start_from(start, name)
         for key, parameter in self.network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and key in trace.uses)
+        fused = [
+            module for module in self.network.modules() if getattr(module, "fused_attn", False)
+        ]
+        self.attention: list[Any] = fused if self.side <= _PLAIN_ATTENTION_SIDE else []
 
     def prepare(self, images: Tensor) -> Tensor:
         if images.shape[-1] != self.side:
@@ -153,6 +159,10 @@ class TimmTrunk(Trunk):
         return (images - self.mean) / self.deviation
 
     def forward(self, signal: Tensor, parts: Sequence[str]) -> Tensor:
+        # In 16 bits, the CPU's fused attention trains 2.5 times slower than plain matrix products.
+        plain = torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
+        for module in self.attention:
+            module.fused_attn = not plain
         # A network link may have changed the memory layout, which `view` relies on.
         return super().forward(signal.contiguous() if self._is_nhwc(signal) else signal, parts)
 
