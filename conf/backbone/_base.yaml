@@ -4,6 +4,8 @@ weights: imagenet # imagenet, none or a .safetensors file
 freeze: auto # the last frozen stage; auto is the stem of a pretrained network, else none
 lora: null # a rank: train only low-rank adapters and the head
 pool: [stage4] # the stages whose averaged features reach the classifier
+grid: 1 # average them over this many cells a side, which keeps where they are
+mirror: false # features that are the same for an image and its mirror image
 both_polarities: false # features that are the same for an image and its negative
 standardize: false # scale frozen features by their training mean and deviation
 dropout: 0.5

@@ -27,6 +27,7 @@ from fedad.simulation import Simulation
 from fedad.training import checkpoints
 from fedad.training.driver import Driver, State
 from fedad.training.hardware import Hardware
+from fedad.training.head_start import HeadStart, head_settings
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Backend
 
@@ -89,7 +90,7 @@ def check_model(config: Config) -> None:
     """Refuse a model or a method that cannot be built, before any data is read."""
     if config.task != "classification":
         raise ConfigError(f"task={config.task} cannot be trained yet; `fedad prepare` reads it.")
-    Recipe.of(config)
+    HeadStart.of(Recipe.of(config))
     models.check(ModelSettings.of(config), config.split)
 
 
@@ -137,6 +138,8 @@ def _train(
     done += [row | tag for row in history]
     trained = dict([(owner, best.weights), *federation.test(owner, driver, best).items()])
     details = msgspec.to_builtins(driver.objective) | {"table": msgspec.to_builtins(driver.encoder)}
+    if driver.recipe.is_closed_form:
+        details["head_settings"] = head_settings(driver.recipe.model.backbone)
     model_io.save(federation.folder, driver.model.network, trained, federation.clients, details)
     return provenance.outcome_facts(history, best.round)
 

@@ -49,6 +49,8 @@ class Backbone(Section, frozen=True):
     fusion: Literal["concat", "sum"]
     embedding: Annotated[int, Meta(ge=1, le=10_000)]
     lora: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    grid: Annotated[int, Meta(ge=1, le=16)] = 1
+    mirror: bool = False
 
     # The user's own network: the import path of its factory, and that factory's arguments.
     target: str | None = field(default=None, name="_target_")
@@ -65,7 +67,13 @@ class Backbone(Section, frozen=True):
         last = self.freeze
         if last == "auto":
             last = "none" if self.weights == "none" else "stem"
-        return () if last == "none" else STAGES[: STAGES.index(last) + 1]
+        frozen = () if last == "none" else STAGES[: STAGES.index(last) + 1]
+        return STAGES if self.last_pooled in frozen else frozen
+
+    @property
+    def last_pooled(self) -> Stage:
+        """The stages after this one do not reach the head."""
+        return max(self.pool, key=STAGES.index)
 
     def check(self) -> None:
         """Refuse settings that are valid alone and make no sense together."""

@@ -104,8 +104,10 @@ class Config(Section, frozen=True):
             f"backbone={backbone.name} has no image stages to cut: use split=none": (
                 not backbone.networks and not unsplit
             ),
-            "backbone.pool must include stage4 unless backbone.freeze=stage4": (
-                "stage4" not in backbone.pool and backbone.frozen != STAGES
+            f"split={self.split} lies after the last stage of backbone.pool: cut at "
+            f"{backbone.last_pooled} or before it": (
+                self.split in STAGES[STAGES.index(backbone.last_pooled) + 1 :]
+                and backbone.frozen != STAGES
             ),
             "backbone.standardize needs features that never change: set backbone.freeze=stage4 "
             "or backbone.standardize=false": (

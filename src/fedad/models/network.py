@@ -27,6 +27,7 @@ class Network(nn.Module):
 
     `image`      (batch, channels, *sides), from 0 to 1
     `features`   in place of `image`: its pooled features, computed beforehand
+    `STAGE/...`  in place of `image`: its signals after that stage, computed beforehand
     `table`      `table_width` encoded table values
     `has_image`  0 where `image` only fills a gap
 
@@ -50,7 +51,11 @@ class Network(nn.Module):
         starts = weights.starts(backbone) if pretrained is True else pretrained or {}
         # The trunks whose frozen layers can be downloaded again as they are.
         self.published = {key: s.hub for key, s in starts.items() if s.hub and not s.trained}
-        self.frozen_parts = PARTS if backbone.frozen == STAGES else backbone.frozen
+        # A network's own pooling follows stage4, unless a grid takes its place.
+        own_pooling = backbone.last_pooled == STAGES[-1] and backbone.grid == 1
+        self.used_parts = PARTS if own_pooling else PARTS[: PARTS.index(backbone.last_pooled) + 1]
+        trained = () if backbone.frozen == STAGES else self.used_parts[len(backbone.frozen) :]
+        self.frozen_parts = tuple(part for part in PARTS if part not in trained)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
             self.trunks = {
@@ -58,8 +63,7 @@ class Network(nn.Module):
                 for key, name in backbone.trunks.items()
             }
             self.images = nn.ModuleDict(self.trunks)
-            width = sum(t.stages.widths[s] for t in self.trunks.values() for s in backbone.pool)
-            self.head = Head(backbone, width * (2 if backbone.both_polarities else 1), outputs)
+            self.head = Head(backbone, self._feature_width(), outputs)
             self.table = (
                 table_branch(backbone.table, table_width, self.head.branch_width)
                 if backbone.reads_table
@@ -83,6 +87,15 @@ class Network(nn.Module):
                 parameter.requires_grad_(False)
         return trunk
 
+    @torch.no_grad()
+    def _feature_width(self) -> int:
+        backbone = self.backbone
+        if backbone.grid == 1 or not self.trunks:
+            width = sum(t.stages.widths[s] for t in self.trunks.values() for s in backbone.pool)
+            return width * (2 if backbone.both_polarities else 1)
+        blank = {"image": torch.zeros(1, *self.settings.image_shape)}
+        return self.eval().image_signals(blank)["features"].shape[1]
+
     @property
     def cuts(self) -> tuple[str, ...]:
         """The stages after which every trunk can be cut."""
@@ -92,13 +105,13 @@ class Network(nn.Module):
         for name, trunk in self.trunks.items() if split != "none" else ():
             _require_stage(trunk, name, "split", split)
 
-    @property
-    def features_key(self) -> str:
-        """Identifies the function from an image to its pooled features, as the weights are now."""
+    def signals_key(self, parts: Sequence[str]) -> str:
+        """Identifies what the frozen `parts` make of an image, with the weights as they are now."""
         backbone = msgspec.to_builtins(self.backbone)
-        chosen = [backbone[key] for key in ("networks", "args", "pool", "both_polarities")]
+        settings = ("networks", "args", "pool", "grid", "mirror", "both_polarities")
+        state = self.frozen_state([part for part in parts if part in self.used_parts])
         code = plugins.code_digest(backbone)
-        return digest(chosen, code, tensors.digest(tensors.of(self.images)))
+        return digest([backbone[key] for key in settings], parts, code, tensors.digest(state))
 
     def part_of(self, name: str) -> str:
         """Where a module or tensor lies: in a stage, `POOL`, "table" or "head"."""
@@ -162,10 +175,15 @@ class Network(nn.Module):
         return signals
 
     def enter(self, batch: Tensors) -> Tensors:
-        """The input of each trunk, by the trunk's name."""
+        """The input of each trunk, by the trunk's name, or what was computed from it beforehand.
+
+        The views of the images follow one another along the first axis.
+        """
         if "image" not in batch:
-            return {}
+            return {name: t for name, t in batch.items() if name == "features" or "/" in name}
         image = batch["image"]
+        if self.backbone.mirror:
+            image = torch.cat([image, mirrored(image)])
         if self.backbone.both_polarities:
             image = torch.cat([image, 1 - image])
         return {name: trunk.prepare(image) for name, trunk in self.trunks.items()}
@@ -174,8 +192,12 @@ class Network(nn.Module):
         """Take each trunk's signal through consecutive stages, from any stage on.
 
         On leaving a stage of `backbone.pool` before the last, its mean joins the signals as
-        "TRUNK.STAGE".
+        "TRUNK.STAGE". Signals named "STAGE/..." have been through that stage already.
         """
+        for done, stage in enumerate(parts, start=1):
+            if resumed := tensors.under(f"{stage}/", signals):
+                others = {name: t for name, t in signals.items() if "/" not in name}
+                return self.advance(others | resumed, parts[done:])
         signals, early = dict(signals), set(self.backbone.pool) - {STAGES[-1]}
         stretches: list[list[str]] = []
         for part in parts:
@@ -187,7 +209,7 @@ class Network(nn.Module):
             for stretch in stretches if name in signals else ():
                 signal = signals[name]
                 if (previous := _before(stretch[0])) in early:
-                    signals[f"{name}.{previous}"] = trunk.average(signal)
+                    signals[f"{name}.{previous}"] = trunk.average(signal, self.backbone.grid)
                 # CUDA graphs cannot use autocast's cache, and each weight is cast once anyway.
                 with torch.autocast(signal.device.type, self.dtype, reduced, cache_enabled=False):
                     signals[name] = trunk(signal, stretch)
@@ -198,15 +220,12 @@ class Network(nn.Module):
 
         Stages after the last pooled one are left out.
         """
-        last = max(self.backbone.pool, key=PARTS.index)
-        end = POOL if last == STAGES[-1] else last
-        needed = [part for part in (*remaining, POOL) if PARTS.index(part) <= PARTS.index(end)]
-        signals = self.advance(signals, needed)
+        signals = self.advance(signals, [p for p in (*remaining, POOL) if p in self.used_parts])
         outputs = {name: signals.pop(name) for name in self.trunks if name in signals}
         means = [
             signals.pop(f"{name}.{stage}")
             if f"{name}.{stage}" in signals
-            else self.trunks[name].average(output)
+            else self.trunks[name].average(output, self.backbone.grid)
             for name, output in outputs.items()
             for stage in self.backbone.pool
         ]
@@ -216,8 +235,15 @@ class Network(nn.Module):
                 # Neither the mean nor the distance depends on which of the two was stored.
                 given, negative = features.chunk(2)
                 features = torch.cat([(given + negative) / 2, (given - negative).abs()], dim=1)
+            if self.backbone.mirror:
+                features = features.unflatten(0, (2, -1)).mean(dim=0)
             signals["features"] = features
         return signals
+
+
+def mirrored(images: Tensor) -> Tensor:
+    """(batch, channels, *sides) with left and right swapped: of a picture, or a volume's head."""
+    return images.flip(-1 if images.ndim == 4 else 2)
 
 
 def _before(part: str) -> str | None:

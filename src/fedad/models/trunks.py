@@ -50,9 +50,16 @@ class Trunk(nn.Module):
         square = signal.shape[1] - side * side <= max(extra, 2)
         return patches.transpose(1, 2).unflatten(2, (side, side)) if square else None
 
-    def average(self, signal: Tensor) -> Tensor:
-        """A stage's output as one float32 vector per image."""
+    def average(self, signal: Tensor, cells: int = 1) -> Tensor:
+        """A stage's output as a float32 vector per image: its means over `cells` cells a side."""
         maps = self.grid(signal)
+        if cells > 1:
+            if maps is None:
+                raise ConfigError("backbone.grid needs stages with positions: set backbone.grid=1")
+            pool = (
+                functional.adaptive_avg_pool2d if maps.ndim == 4 else functional.adaptive_avg_pool3d
+            )
+            return pool(maps.float(), cells).flatten(1)
         if maps is None:
             return signal.mean(dim=1, dtype=torch.float32) if signal.ndim == 3 else signal.float()
         # Channels go last first, so that the gradient comes back in the layout of `maps`.

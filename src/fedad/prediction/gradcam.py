@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from fedad.config import STAGES
 from fedad.errors import ConfigError
-from fedad.models.network import Network
+from fedad.models.network import Network, mirrored
 from fedad.models.tensors import Tensors
 
 _Source = tuple[Tensor, Tensor]  # (batch, channels, *sides) maps, and a weight for each channel
@@ -18,6 +18,8 @@ def evidence(network: Network, batch: Tensors, target: int) -> Tensor:
     The maps of all trunks, pooled stages and polarities add up. If the classifier reads a class
     token, the last patch tokens have no gradient, so those of stage3 take their place.
     """
+    if network.backbone.grid > 1:
+        return _by_cell(network, batch, target)
     found = _weighted_maps(network, batch, target, "stage4")
     if found is None and "stage3" in network.cuts:
         found = _weighted_maps(network, batch, target, "stage3")
@@ -33,8 +35,32 @@ def evidence(network: Network, batch: Tensors, target: int) -> Tensor:
         coarse = torch.einsum("bc,bc...->b...", weights, maps)
         mode = "bilinear" if len(sides) == 2 else "trilinear"
         fine = functional.interpolate(coarse[:, None], sides, mode=mode)
-        heat = heat + fine.view(-1, count, *sides).sum(dim=0)
+        for number, view in enumerate(fine.split(count)):
+            is_mirrored = network.backbone.mirror and number % 2
+            heat = heat + (mirrored(view) if is_mirrored else view)[:, 0]
     return heat.relu()
+
+
+def _by_cell(network: Network, batch: Tensors, target: int) -> Tensor:
+    """Under `backbone.grid` the head weighs each cell by itself, and knows no finer position."""
+    with torch.no_grad():
+        features = network.image_signals(batch)["features"].requires_grad_()
+    with torch.enable_grad():
+        margin = _margin(
+            network.head({"features": features} | network.table_signals(batch)), target
+        )
+        (gradient,) = torch.autograd.grad(margin, features)
+    count, _, *sides = batch["image"].shape
+    parts = gradient * (features.detach() - network.head.center)
+    cells = parts.view(count, -1, *[network.backbone.grid] * len(sides)).sum(dim=1, keepdim=True)
+    if network.backbone.mirror:  # a cell's features come from both sides
+        cells = (cells + mirrored(cells)) / 2
+    mode = "bilinear" if len(sides) == 2 else "trilinear"
+    return functional.interpolate(cells, sides, mode=mode)[:, 0].relu()
+
+
+def _margin(logits: Tensor, target: int) -> Tensor:
+    return (logits[:, target] - logits.mean(dim=1)).sum()
 
 
 def _weighted_maps(
@@ -52,8 +78,7 @@ def _weighted_maps(
     signals = {name: signal.detach().float().requires_grad_() for name, signal in signals.items()}
     with torch.enable_grad():
         pooled = network.pool(signals, STAGES[end:])
-        logits = network.head(pooled | network.table_signals(batch))
-        margin = (logits[:, target] - logits.mean(dim=1)).sum()
+        margin = _margin(network.head(pooled | network.table_signals(batch)), target)
         inputs = [pooled["features"], *(signals[name] for name in outputs)]
         overall, *gradients = torch.autograd.grad(margin, inputs, allow_unused=True)
 

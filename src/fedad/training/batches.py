@@ -1,7 +1,7 @@
 """A data set's arrays, kept where batches are quickest to draw from."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,12 +23,15 @@ class Arrays:
 
     has_image: np.ndarray
     pictures: np.ndarray | None = None
-    kind: str = "image"  # or "features", when the pictures have been through a frozen trunk
+    kind: str = "image"  # or, after frozen stages, pooled "features" or packed "activations"
     table: np.ndarray | None = None
     # Only training needs these.
     targets: np.ndarray | None = None
     person: np.ndarray | None = None  # a number per person
     strata: np.ndarray | None = None  # the groups that oversampling evens out
+    unpack: Callable[[Tensor], Tensors] | None = None  # from "activations" to a batch's entries
+    # A picture that was cached past the cut would have sent this many more bytes across it.
+    uncounted_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.has_image)
@@ -102,7 +105,8 @@ class BatchLoader:
                 if self.resident is None
                 else self.resident.index_select(0, self._upload(torch.from_numpy(indices)))
             ).float()
-            batch[self.arrays.kind] = values.view(-1, *self.arrays.sample_shape)
+            values, unpack = values.view(-1, *self.arrays.sample_shape), self.arrays.unpack
+            batch |= unpack(values) if unpack else {self.arrays.kind: values}
         if rows.ndim > 1:
             batch = {name: values.unflatten(0, rows.shape) for name, values in batch.items()}
         return batch

@@ -113,6 +113,8 @@ class Client:
             if gradients:
                 reply = self.link.backward(gradients, self.loss_scale)
             up, down = size_in_bytes(packet) + size_in_bytes(gradients), size_in_bytes(returned)
+        if batch.keys() - self.loader.columns.keys():  # it has pictures
+            up += self.loader.arrays.uncounted_bytes * len(targets)
         if reply:
             propagate(sent, self.codec.unpack(reply.gradients))
             down += size_in_bytes(reply.gradients)

@@ -19,6 +19,7 @@ from fedad.seeds import derive_seed, generator, random_bits
 from fedad.training import requests, ridge, table_sums
 from fedad.training.aggregator import Aggregator, ServerContext
 from fedad.training.hardware import Hardware
+from fedad.training.head_start import HeadStart
 from fedad.training.inputs import standardization
 from fedad.training.optimizer import lr_factor
 from fedad.training.recipe import Recipe
@@ -59,7 +60,10 @@ class Driver:
         self.scans = round(described["scans"].item())
         self.objective = objective.fit(_arrays(under("targets/", described)))
         self.encoder: TableEncoder | None = None
-        if backbone.reads_table:
+        if start := HeadStart.of(recipe):
+            start.check(objective, vocabulary)
+            self.objective, self.encoder = start.objective, start.encoder
+        elif backbone.reads_table:
             self.encoder = table_sums.fit_encoder(
                 vocabulary,
                 under("table/", described),
@@ -77,8 +81,13 @@ class Driver:
         if recipe.is_closed_form:
             ridge.check_size(network)
         backend.build(requests.Build(self.objective, self.encoder), self.model)
-        if backbone.networks and backbone.standardize:
+        constants: Tensors = {}
+        if start:
+            network.load_state_dict(start.layers, strict=False)
+            constants = {name: start.layers[name] for name in ("head.center", "head.scale")}
+        elif backbone.networks and backbone.standardize:
             constants = standardization(backend.total(requests.DescribeFeatures(), {}))
+        if constants:
             network.load_state_dict(constants, strict=False)
             backend.total(requests.SetConstants(), constants)
 

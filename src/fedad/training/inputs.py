@@ -3,37 +3,37 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from fedad.config import STAGES
-from fedad.console import progress
-from fedad.data.cache import cached_array
 from fedad.data.dataset import Dataset
-from fedad.models.network import Network
+from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.seeds import digest
-from fedad.training.batches import Arrays, BatchLoader
+from fedad.training.batches import Arrays
+from fedad.training.frozen_cache import FrozenCache
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Build
 from fedad.training.sums import Sums, from_numbers
 
+_CHUNK_VALUES = 2**23
+
 
 class Inputs:
-    """One site's data as one network reads it.
+    """One site's data as one model reads it.
 
-    The features of a wholly frozen trunk are computed once and cached. They replace the images
-    unless augmentation or a cut needs the images themselves.
+    Without augmentation, what the frozen stages make of each image is computed once and takes the
+    image's place. A site that `plays_server` too, as in a simulation, does so past the cut.
     """
 
     def __init__(
         self,
         dataset: Dataset,
         build: Build,
-        network: Network,
+        model: SplitModel,
         recipe: Recipe,
         hardware: Hardware,
         cache_dir: str | None,
+        plays_server: bool,
     ) -> None:
         manifest = dataset.manifest
         self.targets = build.objective.targets(manifest)
@@ -45,32 +45,42 @@ class Inputs:
             person=manifest.rows["subject"].factorize()[0],
             strata=build.objective.strata(self.targets),
         )
-        self.features = None
-        replaced, backbone = reads_features(recipe), recipe.model.backbone
-        if dataset.pixels and (replaced or backbone.standardize):
-            key = digest(
-                "features",
-                dataset.pixels.key,
-                network.features_key,
-                hardware.name,
-                hardware.precision,
-            )
-            self.features = _features(self.arrays, network, hardware.device, cache_dir, key)
-            if replaced:
-                self.arrays = replace(self.arrays, pictures=self.features, kind="features")
+        self.features: np.ndarray | None = None
+        if not dataset.pixels:
+            return
+        backbone = recipe.model.backbone
+        cache = FrozenCache(self.arrays, dataset.pixels.key, model.network, hardware, cache_dir)
+        stages = () if recipe.augment.enabled else backbone.frozen
+        # Quantising changes what the server's stages read, so those must really run.
+        stops_at_cut = model.is_split and (recipe.cut.quantize or not plays_server)
+        if stops_at_cut:
+            stages = stages[: len(model.client_stages)]
+        pooled = stages == STAGES and not stops_at_cut
+        if pooled or backbone.standardize:
+            self.features = cache.features()
+        if pooled:
+            self.arrays = replace(self.arrays, pictures=self.features, kind="features")
+        elif stages and (cached := cache.activations(stages)):
+            self.arrays = cached
+        past_cut = pooled or len(stages) > len(model.client_stages)
+        if model.is_split and past_cut and self.arrays.kind != "image":
+            skipped = cache.bytes_after(model.client_stages) - cache.bytes_of(self.arrays)
+            self.arrays = replace(self.arrays, uncounted_bytes=skipped)
 
     def feature_sums(self, rows: np.ndarray) -> Sums:
         """What `standardization` needs to know of these rows' frozen features."""
         assert self.features is not None
-        values = self.features[rows[self.arrays.has_image[rows]]]
-        values = values.reshape(-1, values.shape[-1])
-        squares = np.einsum("ij,ij->j", values, values, dtype=float)
-        total = values.sum(axis=0, dtype=float)
-        return from_numbers({"count": len(values), "sum": total, "squares": squares})
+        rows, (_, slices, width) = rows[self.arrays.has_image[rows]], self.features.shape
+        total, squares = np.zeros((2, width))
+        for chunk in np.array_split(rows, len(rows) * slices * width // _CHUNK_VALUES + 1):
+            values = self.features[chunk].reshape(-1, width)
+            total += values.sum(axis=0, dtype=float)
+            squares += np.einsum("ij,ij->j", values, values, dtype=float)
+        return from_numbers({"count": len(rows) * slices, "sum": total, "squares": squares})
 
 
 def reads_features(recipe: Recipe) -> bool:
-    """Whether cached features take the images' place."""
+    """Whether cached features take the images' place at a deployed site."""
     fixed = recipe.model.backbone.frozen == STAGES and not recipe.augment.enabled
     return fixed and recipe.cut.split == "none"
 
@@ -83,22 +93,3 @@ def standardization(total: Sums) -> Tensors:
     variance = (total["squares"] / total["count"] - mean.square()).clamp_min(0)
     scale = (variance + 1e-5).sqrt()  # BatchNorm's guard for dead features
     return {"head.center": mean.float(), "head.scale": scale.float()}
-
-
-def _features(
-    arrays: Arrays, network: Network, device: torch.device, cache_dir: str | None, key: str
-) -> np.ndarray:
-    assert arrays.pictures is not None
-    shape = (len(arrays), arrays.pictures.shape[1], len(network.head.center))
-
-    @torch.no_grad()
-    def fill(features: np.ndarray) -> None:
-        samples, done = features.reshape(-1, shape[2]), 0
-        with progress("Computing frozen features", len(samples)) as advance:
-            for batch in BatchLoader(arrays, device).inference_batches(np.arange(len(arrays))):
-                for vector in network.image_signals(batch).get("features", torch.empty(0)).cpu():
-                    samples[done] = vector.numpy()
-                    done += 1
-                    advance()
-
-    return cached_array(cache_dir, key, shape, np.float32, fill)

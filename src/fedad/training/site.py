@@ -27,7 +27,7 @@ from fedad.training.inputs import Inputs
 from fedad.training.learner import Learner
 from fedad.training.recipe import Recipe
 from fedad.training.ridge_sums import RidgeSums
-from fedad.training.server_half import Link
+from fedad.training.server_half import Link, ServerHalf
 from fedad.training.stacked import StackedClients
 from fedad.training.sums import Sums
 
@@ -100,7 +100,15 @@ class Site:
         """Get ready to train `model`. Without a cut, `link` is never called."""
         recipe, hardware = self.recipe, self.hardware
         self.model, self.link, self.objective = model, link, request.objective
-        self.inputs = Inputs(self.dataset, request, model.network, recipe, hardware, self.cache_dir)
+        self.inputs = Inputs(
+            self.dataset,
+            request,
+            model,
+            recipe,
+            hardware,
+            self.cache_dir,
+            isinstance(link, ServerHalf),
+        )
         self.learner = Learner(
             model.client, model.norms, recipe.aggregator, recipe.optimizer, hardware, self.folder
         )
