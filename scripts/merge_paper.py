@@ -110,7 +110,7 @@ def claims(study: Study, configurations: list[Configuration]) -> ReportTable:
     rows = [
         _cells(study, first)
         | {"Minus": "{Input}, {Setting}".format_map(_cells(study, second))}
-        | comparison.cells()
+        | comparison.cells(study)
         | {"Notes": study.notes(first, second)}
         for first, second, comparison in pairs
     ]

@@ -132,6 +132,8 @@ def test_a_deployed_run_is_shown_and_never_paired(write):
     row = next(t for n, t in tables.items() if "results" in n and "Notes" in t).iloc[0]
     assert row["Notes"] == "deployed"
     assert row["Accuracy"] == 0.8
+    classes = [t for n, t in tables.items() if "classes" in n and "Notes" in t]
+    assert classes[0]["Sensitivity"].tolist() == [0.75, 1, 0.75]
     assert row[["Accuracy low", "AUC"]].isna().all()
     assert not any("comparisons" in name for name in tables)
 

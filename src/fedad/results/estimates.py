@@ -1,8 +1,8 @@
 """Scores with their uncertainty, for any task."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -132,6 +132,20 @@ class Estimates:
             "test": {name: None if math.isnan(value) else value for name, value in values.items()},
             "intervals": {short: self.interval(name) for short, name in names.items()},
         }
+
+
+@dataclass(frozen=True, eq=False)
+class StoredEstimates(Estimates):
+    """What a run without predictions, such as a deployed one, has in its result.json."""
+
+    intervals: Mapping[str, list[float] | None] = field(default_factory=dict)
+    p: float = math.nan  # against chance
+
+    def interval(self, name: str) -> list[float] | None:
+        return self.intervals.get(name)
+
+    def p_value(self, name: str, null: float = 0.0) -> float:
+        return self.p
 
 
 def estimate(

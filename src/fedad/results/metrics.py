@@ -128,7 +128,7 @@ def calibration(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamp
         stated = np.clip(probabilities[:, code], _CLIP, 1 - _CLIP)
         logit, event = np.log(stated / (1 - stated)), labels == code
         fits = np.full((3, resamples.weights.shape[1]), np.nan)
-        rarer = min(people[code], people.sum() - people[code])
+        rarer = round(min(people[code], people.sum() - people[code]), 6)
         if rarer > 0 and (rarer >= _FEWEST_FOR_CALIBRATION or not resamples.extra.any()):
             ones = np.ones((len(logit), 1))
             fits[2] = _logistic(ones, logit, event, resamples.weights)
@@ -249,8 +249,11 @@ def _logistic(
         gradients = design.T * (event - risk)
         step = inverse @ gradients.sum(axis=1)
         if np.abs(step).max() < 1e-8:
-            moves = (inverse @ gradients).astype(weights.dtype) @ weights
-            return fit[:, None] + moves / weights.mean(axis=0)
+            # As in the HC3 sandwich, a scan that the fit leans on counts for more.
+            leverage = (design @ inverse * design).sum(axis=1) * risk * (1 - risk)
+            moves = inverse @ gradients / np.maximum(1 - leverage, 0.1)
+            changes = weights / weights.mean(axis=0) - 1
+            return fit[:, None] + moves.astype(weights.dtype) @ changes
         fit += step / max(1, np.abs(step).max() / (1 + np.abs(fit).max()))
     return np.full((len(fit), weights.shape[1]), np.nan)
 

@@ -87,6 +87,10 @@ class Scorer(ABC):
         """Further entries of result.json."""
         return {}
 
+    def stored(self, result: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scores and intervals in a result.json, under the names that `measure` uses."""
+        return dict(result["test"]), dict(result.get("intervals", {}))
+
     def warnings(self, scores: Mapping[str, float | None]) -> list[str]:
         """What the headline metric hides, in words that follow "The model"."""
         return []
@@ -165,6 +169,15 @@ class ClassificationScorer(Scorer):
 
     def facts(self, truth: np.ndarray, output: np.ndarray) -> dict[str, Any]:
         return {"confusion": metrics.confusion(truth, output).tolist()}
+
+    def stored(self, result: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        scores, intervals = super().stored(result)
+        counts = np.array(result["confusion"], dtype=float)[..., None]
+        rates = {name: v[0, 0] for name, v in metrics.from_counts(counts, np.zeros(1)).items()}
+        for code, name in enumerate(self.classes):
+            own = result.get("per_class", {}).get(name, {}).get("intervals", {})
+            intervals |= {f"{metric}/{code}": ends for metric, ends in own.items()}
+        return rates | scores, intervals
 
     def warnings(self, scores: Mapping[str, float | None]) -> list[str]:
         missed = [n for c, n in enumerate(self.classes) if scores.get(f"sensitivity/{c}") == 0]

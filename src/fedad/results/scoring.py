@@ -73,7 +73,7 @@ def place_baselines(
     people = training.drop_duplicates(["subject", "label"])
     for column in table.columns.intersection(PLACES):
         answers = {name: scorer.constant_output(own) for name, own in people.groupby(column)}
-        if len(answers) > 1:
+        if len(answers) > 1 and table[column].isin(answers).any():
             overall = scorer.constant_output(people)
             output = np.array([answers.get(name, overall) for name in table[column].tolist()])
             found[column] = estimate(scorer, predictions._replace(output=output)).overall

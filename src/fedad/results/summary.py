@@ -78,12 +78,7 @@ def _breakdown(kind: str, parts: Mapping[str, Result], titles: Mapping[str, str]
 
 
 def _verdict(scorer: Scorer, result: Result) -> list[str]:
-    per_class = {
-        f"{name}/{code}": value
-        for code, own in enumerate(result.get("per_class", {}).values())
-        for name, value in own["test"].items()
-    }
-    lines = [f"The model {warning}." for warning in scorer.warnings(result["test"] | per_class)]
+    lines = [f"The model {warning}." for warning in scorer.warnings(scorer.stored(result)[0])]
     if within := result.get("within"):
         name = scorer.tested[0]
         judged = (scorer.chance[name], within["by"], within["p"] < LEVEL)

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedad.results.estimates import Predictions
-from fedad.results.metrics import CALIBRATION, RATES, from_counts
+from fedad.results.metrics import CALIBRATION, RATES
 from fedad.results.report import tables
 from fedad.results.report.figure import COLOURS, GUIDE, Canvas, Figure, heatmap, short
 from fedad.results.report.study import Study
@@ -24,20 +24,9 @@ def own_figures(study: Study) -> list[Figure | None]:
 def per_class(study: Study) -> ReportTable:
     rows = []
     for one in study.configurations:
-        # A deployed run has counts of scans only.
-        counts = np.sum([run.facts.confusion for run in one.runs], axis=0)
-        counted = from_counts(counts[..., None].astype(float), np.zeros(1))
         for code, name in enumerate(study.facts.classes):
-            cells: Row = {"Class": name}
-            for metric in RATES:
-                key = f"{metric}/{code}"
-                cell = (
-                    Estimate.of(one.main, key)
-                    if one.repeats
-                    else Estimate(counted[key][0, 0], None)
-                )
-                cells[study.scorer.title(metric)] = cell
-            rows.append(study.row(one, cells))
+            rates = {study.scorer.title(n): Estimate.of(one.main, f"{n}/{code}") for n in RATES}
+            rows.append(study.row(one, Row(Class=name) | rates))
     caption = (
         "Each class against the rest, on test data. PPV and NPV are the positive and negative "
         f"predictive values at this cohort's prevalence. {tables.INTERVALS}"

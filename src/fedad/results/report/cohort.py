@@ -1,6 +1,6 @@
 """Who is in the cohort ("Table 1"), and how the models do in each subgroup of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -104,6 +104,18 @@ def subgroup_table(study: Study, by: Sequence[str]) -> ReportTable:
         "uncorrected 95 % intervals. A subgroup can differ in more than that column, such as site."
     )
     return study.table("subgroups", caption, rows)
+
+
+def subgroup_findings(study: Study, by: Sequence[str]) -> Iterator[str]:
+    """For each column, the ends of the chosen configuration's range."""
+    name = study.scorer.tested[0]
+    for column in by:
+        groups = subgroups(study, study.choose(), column)
+        found = {g: Estimate.of(own.main, name) for g, own in groups.items()}
+        if ranked := sorted((g for g in found if found[g].interval), key=lambda g: found[g].value):
+            low, high = (f"{found[group]} for {group}" for group in (ranked[0], ranked[-1]))
+            if low != high:
+                yield f"By {column}, {study.scorer.noun(name)} goes from {low} to {high}."
 
 
 def _cohort(study: Study, by: Sequence[str]) -> pd.DataFrame | None:

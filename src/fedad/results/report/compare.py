@@ -56,16 +56,18 @@ class Comparison:
     def difference(self, kind: str = "within") -> Estimates:
         return self.first.estimates(kind) - self.second.estimates(kind)
 
-    def cells(self, overall: bool = True) -> Row:
+    def cells(self, study: Study, overall: bool = True) -> Row:
         """The differences, p-values and verdict. `overall` adds differences across sites."""
-        scorer, row = self.first.members[0].scorer, Row()
+        scorer, row = study.scorer, Row()
         within, main = self.difference(), self.difference("main")
         for name in reversed(scorer.tested):
             title = scorer.title(name).replace("Balanced", "Bal.")
-            if overall or not self.strata_name:
+            if overall or not study.strata_name:
                 row[f"{title} difference"] = Estimate.of(main, name, SIGNED)
-            if self.strata_name:
-                row[f"{title} difference within sites"] = Estimate.of(within, name, SIGNED)
+            if study.strata_name:
+                row[f"{title} difference within {study.strata_name}"] = Estimate.of(
+                    within, name, SIGNED
+                )
             p = Number((self.p or {})[name], least=0.001)
             row["p" if name == scorer.headline else f"{title} p"] = p
         return row | {"Verdict": self.verdict}

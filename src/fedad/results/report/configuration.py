@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedad.results.estimates import Estimates, Predictions, estimate
-from fedad.results.report.runs import FOLDS, ScoredRun
+from fedad.results.estimates import Estimates, Predictions, StoredEstimates, estimate
+from fedad.results.report.runs import FOLDS, UNSEEN_SITE, ScoredRun
 from fedad.results.report.table import Spread
 from fedad.results.wording import caveats, count, natural
 
@@ -74,8 +74,7 @@ class Configuration:
         """The scores of all test scans."""
         if self.repeats:
             return self._estimates("main")
-        names = self.runs[0].facts.test
-        return Estimates({name: self.spread(name).mean for name in names}, 0)
+        return self._stored([self.scorer.stored(run.run.result) for run in self.runs])
 
     @cached_property
     def details(self) -> Estimates:
@@ -84,10 +83,15 @@ class Configuration:
     @cached_property
     def within(self) -> Estimates:
         """What the models tell apart among people of the same site and client."""
+        if not self.repeats:
+            found = [run.run.result.get("within", {}) for run in self.runs]
+            blank = dict.fromkeys(self.scorer.tested)
+            parts = [(blank | own.get("test", {}), own.get("intervals", {})) for own in found]
+            return self._stored(parts, found[0].get("p", np.nan))
         if self.strata_name:
             return self._estimates("within")
         main, tested = self.main, self.scorer.tested
-        scores = {name: main.scores.get(name, np.nan) for name in tested}
+        scores = {name: main.scores[name] for name in tested}
         return Estimates(scores, main.people, lambda: {n: main.draws[n] for n in tested})
 
     @cached_property
@@ -98,7 +102,8 @@ class Configuration:
     @cached_property
     def strata_name(self) -> str:
         """What `within` holds fixed, such as "site". Empty if there is nothing."""
-        return max((own.strata_name for own, _ in self.repeats), key=len, default="")
+        stored = self.runs[0].run.result.get("within", {}).get("by", "")
+        return max((own.strata_name for own, _ in self.repeats), key=len, default=stored)
 
     @cached_property
     def inflation(self) -> float:
@@ -121,7 +126,7 @@ class Configuration:
 
     def spread(self, name: str) -> Spread:
         """The mean and sample standard deviation of the runs' own scores."""
-        values = np.array([scores.get(name) for scores in self._each_run], dtype=float)
+        values = np.array([scores.get(name) for scores in self.each_run], dtype=float)
         return Spread(float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else None)
 
     def validation(self, name: str) -> float:
@@ -142,6 +147,13 @@ class Configuration:
             folds = int(str(self.settings["folds"])) * len({run.seed for run in self.runs})
             if len(self.runs) < folds:
                 found.append(f"{len(self.runs)} of {count(folds, 'fold')}")
+        if (
+            self.settings["evaluation"] == UNSEEN_SITE
+            and (rows := self.runs[0].run.cohort) is not None
+        ):
+            sites = len(set(rows["site"].tolist()) - {""}) * len({run.repeat for run in self.runs})
+            if len(self.runs) < sites:
+                found.append(f"{len(self.runs)} of {count(sites, 'site')}")
         return found
 
     @cached_property
@@ -151,11 +163,22 @@ class Configuration:
         return pd.concat(tables).groupby(level=[0, 1]).mean() if tables else None
 
     @cached_property
-    def _each_run(self) -> list[dict[str, float | None]]:
+    def each_run(self) -> list[dict[str, float | None]]:
+        """Each run's own scores."""
         return [
             estimate(self.scorer, run.predictions).overall if run.predictions else run.facts.test
             for run in self.runs
         ]
+
+    def _stored(self, runs: Sequence[tuple[dict, dict]], p: float = np.nan) -> Estimates:
+        """The mean of the runs' stored scores. Their intervals and p-values cannot be combined."""
+        means = {
+            name: float(np.array([scores.get(name) for scores, _ in runs], dtype=float).mean())
+            for name in runs[0][0]
+        }
+        if len(runs) > 1:
+            return StoredEstimates(means, 0)
+        return StoredEstimates(means, self.runs[0].facts.people or 0, intervals=runs[0][1], p=p)
 
     def _estimates(
         self, kind: str, prepare: Callable[[Predictions], Predictions] = lambda own: own

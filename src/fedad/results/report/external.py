@@ -111,11 +111,12 @@ def finding(study: Study, scores: dict[Configuration, list[SiteScores]]) -> str:
     name, total = study.scorer.tested[0], sites[-1]
     noun, tested = study.scorer.noun(name), len({run.test_site for run in one.runs})
     where = count(tested, "unseen site") if tested > 1 else f"the unseen site {total.site}"
-    text = f"At {where}, {study.described(one)} has {noun} {Estimate.of(total.unseen, name)}"
+    text = f"At {where}, {noun} is {Estimate.of(total.unseen, name)}"
     each = {own.site: own.unseen.scores[name] for own in sites[:-1]}
     if each := {site: value for site, value in each.items() if not np.isnan(value)}:
         low, high = min(each, key=each.__getitem__), max(each, key=each.__getitem__)
         text += f", from {each[low]:.3f} at {low} to {each[high]:.3f} at {high}"
+    text += f" ({study.described(one)})" if len(scores) > 1 else ""
     if total.internal:
-        return f"{text}. Its internal {noun} is {Estimate.of(total.internal, name)}."
-    return f"{text}. Its internal {noun}, on validation data, is {Number(total.validation)}."
+        return f"{text}. The internal {noun} is {Estimate.of(total.internal, name)}."
+    return f"{text}. The internal {noun}, on validation data, is {Number(total.validation)}."

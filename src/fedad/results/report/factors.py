@@ -18,6 +18,7 @@ TITLES = {
 }
 ABSENT = "\N{EN DASH}"
 _PHRASES = {"clients": "{} clients", "batch_size": "batch {}"}
+_CLAUSES = {"setting": "{} training", "partition.name": "the {} partition"}
 _NAMES = {
     "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
@@ -93,6 +94,12 @@ def phrase(key: str, value: Hashable) -> str:
         if key in TITLES or key == "inputs"
         else f"{key}={text}"
     )
+
+
+def clause(settings: Settings, keys: Sequence[str]) -> str:
+    """These settings in words that can follow "with"."""
+    present = (key for key in keys if key in settings)
+    return " + ".join(_CLAUSES.get(key, "{}").format(phrase(key, settings[key])) for key in present)
 
 
 def order(value: Hashable) -> tuple:

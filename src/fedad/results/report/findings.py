@@ -21,20 +21,21 @@ _SAME = 1e-6  # the largest difference between predictions that are called the s
 def headline(study: Study, analysis: Analysis) -> str:
     """The chosen configuration, its score, and whether it tells people apart."""
     one, scorer = study.choose(), study.scorer
-    above = bool(one.repeats) and above_chance(study, one.within)
+    above = above_chance(study, one.within)
+    judged = bool(one.repeats or one.within.interval(scorer.tested[0]))
     outdone = any(c.verdict == "better" for _, best, c in analysis.pairs if best is one)
     sentences = [f"{study.described(one)}."]
     if len(study.configurations) > 1:
         lead = "Best on validation data" if above and not outdone else "Chosen on validation data"
         sentences = [f"{lead} ({study.criterion}): {study.described(one)}."]
     name = scorer.tested[0]
-    if scorer.headline != name or one.strata_name or not one.repeats:
+    if scorer.headline != name or one.strata_name or not judged:
         score = Estimate.of(one.main, scorer.headline)
         sentences.append(f"Test {scorer.noun(scorer.headline)} is {score}.")
-    if one.repeats:
+    if judged:
         within = str(Estimate.of(one.within, name))
-        judged = (scorer.chance[name], one.strata_name, above)
-        sentences.append(wording.verdict(scorer.noun(name), within, *judged))
+        chance, strata = scorer.chance[name], one.strata_name
+        sentences.append(wording.verdict(scorer.noun(name), within, chance, strata, above))
     sentences += [f"It {warning}." for warning in scorer.warnings(one.main.scores)]
     return " ".join(sentences)
 
@@ -52,7 +53,8 @@ def baselines(study: Study) -> str:
 
 def comparisons(study: Study, analysis: Analysis) -> Iterator[str]:
     verdicts = Counter(comparison.verdict for _, _, comparison in analysis.pairs)
-    if verdicts and (verdicts.total() > 1 or not analysis.effects):
+    # The sentences on the factors say the same of one comparison, or of nothing but noise.
+    if verdicts and not (analysis.effects and (verdicts.total() == 1 or set(verdicts) == {NOISE})):
         counts = [f"{n} {'is' if n == 1 else 'are'} {verdict}" for verdict, n in verdicts.items()]
         others = count(verdicts.total(), "configuration")
         yield f"Of {others} compared with the one chosen, {series(counts)}."
@@ -139,8 +141,13 @@ def _coinciding(study: Study) -> Iterator[str]:
                 break
         else:
             sets.append((output, [one]))
-    named = [" = ".join(study.label(one) for one in own) for _, own in sets if len(own) > 1]
-    if more := named[_MOST_NAMED:]:
-        named[_MOST_NAMED:] = [f"and {count(len(more), 'more set')}"]
-    if named:
-        yield f"These coincide, with identical test predictions: {'; '.join(named)}."
+    found: dict[str, list[Configuration]] = {}
+    for members in (members for _, members in sets if len(members) > 1):
+        keys = [k for k in study.factors if len({one.settings.get(k) for one in members}) > 1]
+        names = (factors.clause(one.settings, keys) for one in members)
+        found.setdefault(" = ".join(names), []).extend(members)
+    for text, members in list(found.items())[:_MOST_NAMED]:
+        limit = (
+            f" (with {study.which(members)})" if len(members) < len(study.configurations) else ""
+        )
+        yield f"These coincide, with identical test predictions{limit}: {text}."

@@ -1,7 +1,6 @@
 """A methods text, written from the runs' own settings."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 
 import pandas as pd
 
@@ -40,23 +39,8 @@ def _merged(study: Study, described: Sequence[Sentences]) -> Iterator[str]:
                 said.setdefault(sentences[topic], []).append(one)
         for sentence, members in said.items():
             if len(members) < len(study.configurations):
-                sentence = f"With {_which(study, members)}, {sentence}"
+                sentence = f"With {study.which(members)}, {sentence}"
             yield f"{sentence[0].upper()}{sentence[1:]}."
-
-
-def _which(study: Study, members: Sequence[Configuration]) -> str:
-    """Name exactly these configurations, by as few factors as it takes."""
-    others = [one for one in study.configurations if one not in members]
-    options = (keys for size in (1, 2) for keys in combinations(study.factors, size))
-    for keys in (*options, study.factors):
-
-        def name(one: Configuration, keys: Sequence[str] = keys) -> str:
-            return " + ".join(factors.phrase(k, one.settings[k]) for k in keys if k in one.settings)
-
-        names = dict.fromkeys(map(name, members))
-        if all(names) and not names.keys() & map(name, others):
-            break
-    return series(list(names))
 
 
 def _cohort(study: Study) -> str:
@@ -125,11 +109,15 @@ def _inputs(one: Configuration) -> Sentences:
             apart = f" {s['preprocess.spacing']:g} mm apart" if slices > 1 else ""
             taken = count(slices, f"{s['view']} slice")
             found["view"] = f"from any volume, we took {taken}{apart}"
-        scaling = "its percentiles" if s["preprocess.intensity"] == "percentile" else "its range"
+        scalings = {"percentile": "its 0.5th and 99.5th percentiles", "minmax": "its range"}
+        window = s["preprocess.window"]
+        scaling = f"the CT window {window}" if window else scalings[str(s["preprocess.intensity"])]
         found["size"] = (
             f"each image was scaled to [0, 1] by {scaling} and resized to {s['image_size']} "
             "pixels a side"
         )
+        if s["preprocess.colour"]:
+            found["colour"] = "images kept their colour"
         if s["augment.enabled"]:
             found["augmentation"] = (
                 f"training images were mirrored with probability {s['augment.flip']:g}, rotated "
@@ -192,6 +180,8 @@ def _federation(one: Configuration) -> Sentences:
     found = {"clients": f"people were assigned to {count(one.clients, 'client')} {way}"}
     if s["setting"] == "isolated":
         return found | {"setting": "each client trained and tested a model of its own"}
+    if s["agg.name"] == "ridge":
+        return found | {"round": "clients sent sums over their people once, in place of training"}
     who = "every client" if s["fraction"] == 1 else f"a share of {s['fraction']} of the clients"
     epochs = count(int(str(s["local_epochs"])), "local epoch")
     own = [f"{k[4:]} {s[k]}" for k in s if k.startswith("agg.") and k != "agg.name"]
@@ -212,8 +202,22 @@ def _federation(one: Configuration) -> Sentences:
     return found
 
 
+def _ridge(one: Configuration) -> Sentences:
+    s = one.settings
+    balanced = s["oversample"] and one.runs[0].facts.classes
+    penalty = "chosen by cross-validation" if s["agg.penalty"] is None else f"{s['agg.penalty']:g}"
+    return {
+        "optimizer": "the head was solved by ridge regression, with each person counted once"
+        + (" and classes weighted equally" if balanced else ""),
+        "rate": f"the ridge penalty was {penalty}, and outputs were calibrated by "
+        "cross-validation, over the training people",
+    }
+
+
 def _training(one: Configuration) -> Sentences:
     s = one.settings
+    if s["agg.name"] == "ridge":
+        return _ridge(one)
     optimizer = f"{_OPTIMIZERS[str(s['optimizer'])]}{cite(str(s['optimizer']))}"
     momentum = f" with momentum {s['momentum']}" if s["momentum"] else ""
     rate = f"the learning rate was {s['lr']:g}, on a {_SCHEDULES[str(s['schedule'])]} schedule"
@@ -238,6 +242,7 @@ def _training(one: Configuration) -> Sentences:
 
 def _statistics(study: Study, compared: bool) -> Iterator[str]:
     scorer, configurations = study.scorer, study.configurations
+    among = f" among people of the same {study.strata_name}" if study.strata_name else ""
     if len(configurations) > 1:
         yield f"Among configurations, we chose the one with the {study.criterion}."
     yield scorer.definition
@@ -249,8 +254,6 @@ def _statistics(study: Study, compared: bool) -> Iterator[str]:
         )
         if any(one.inflation > 1 for one in configurations):
             yield "Where one run's test people trained another, variances were up to doubled."
-        strata = max((one.strata_name for one in configurations), key=len)
-        among = f" among people of the same {strata}" if strata else ""
         yield f"{scorer.title(scorer.tested[0])}{among} was tested against chance."
     if compared:
         yield (

@@ -19,7 +19,7 @@ from fedad.seeds import digest
 
 Settings = dict[str, Hashable]
 
-HOLD_OUT, FOLDS, UNSEEN_SITE = "hold-out", "cross-validation", "unseen site"
+HOLD_OUT, FOLDS, UNSEEN_SITE = "hold-out", "cross-validation", "unseen sites"
 TRAFFIC = ["bytes_sent", "bytes_model", "bytes_cut_up", "bytes_cut_down"]
 # These say where a run happened or which repeat it is. The data's own hash stands for its source.
 _NOT_SETTINGS = {"seed", "fold", "test_site", "device", "output_dir", "cache_dir"}

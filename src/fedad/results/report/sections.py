@@ -52,6 +52,8 @@ class Chapter:
         study = self.study
         runs, configurations = len(study.runs), len(study.configurations)
         text = f"{count(runs, 'run')} of {count(configurations, 'configuration')}"
+        if people := study.facts.data.people:
+            text += f" on {people:,} people"
         varied = series([factors.noun(factor) for factor in study.factors])
         return f"{text}, varying {varied}." if varied else f"{text}."
 
@@ -65,9 +67,9 @@ class Chapter:
         ]
 
 
-def key_findings(study: Study, analysis: Analysis, unseen: str = "") -> list[str]:
-    """The list that opens a study. `unseen` is the finding on sites left out of training."""
-    found = [findings.headline(study, analysis), findings.baselines(study), unseen]
+def key_findings(study: Study, analysis: Analysis, *further: str) -> list[str]:
+    """The list that opens a study. `further` findings follow those on the chosen configuration."""
+    found = [findings.headline(study, analysis), findings.baselines(study), *further]
     found += [*findings.notes(study, important=True), *findings.comparisons(study, analysis)]
     return list(filter(None, found))
 
@@ -117,5 +119,6 @@ def chapter(study: Study, figures: bool = True, by: Sequence[str] = ()) -> Chapt
         Section("Notes", findings.notes(study, important=False), folded=True),
         Section("Every run", [tables.spread(study), tables.runs(study)], folded=True),
     ]
-    found = key_findings(study, analysis, external.finding(study, unseen))
+    further = [external.finding(study, unseen), *cohort.subgroup_findings(study, by)]
+    found = key_findings(study, analysis, *further)
     return Chapter(study, found, text, [section for section in sections if section.items])

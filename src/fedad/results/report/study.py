@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,18 @@ import numpy as np
 from fedad.errors import ConfigError
 from fedad.results.report import factors
 from fedad.results.report.configuration import Configuration
-from fedad.results.report.runs import ScoredRun, UnreadableError, people_id, reading, settings
+from fedad.results.report.runs import (
+    UNSEEN_SITE,
+    ScoredRun,
+    UnreadableError,
+    people_id,
+    reading,
+    settings,
+)
 from fedad.results.report.table import ReportTable, Row
 from fedad.results.run import Run
+from fedad.results.scoring import PLACES
+from fedad.results.wording import series
 
 _FEATURED = 6
 _DISTINCT_COLOURS = 9
@@ -90,18 +100,26 @@ class Study:
         }
         return "".join(sentence for sentence, applies in sentences.items() if applies)
 
+    @cached_property
+    def strata_name(self) -> str:
+        """What verdicts hold fixed in any configuration, such as "site". Empty if nothing."""
+        names = [one.strata_name for one in self.configurations]
+        return " and ".join(kind for kind in PLACES if any(kind in name for name in names))
+
     def rank(self, one: Configuration) -> tuple[float, ...]:
         """What configurations are ranked by: validation data, never test data."""
         sign = -1 if self.select in self.scorer.lower_is_better else 1
         # An isolated run validates each client apart, which is not the same measure.
         comparable = ["lost a site" not in one.caveats, one.settings["setting"] != "isolated"]
-        measures = [sign * one.validation(self.select), -one.validation("loss")]
+        measures = np.round([sign * one.validation(self.select), -one.validation("loss")], 6)
         return tuple(np.nan_to_num([*comparable, *measures], nan=-np.inf).tolist())
 
     def choose(self, candidates: Sequence[Configuration] = ()) -> Configuration:
         """The first by `rank`, among those that ran on the fullest common set of splits."""
         alike: dict[frozenset, list[Configuration]] = {}
-        for one in candidates or self.configurations:
+        every = candidates or self.configurations
+        # Tests at unseen sites have a finding of their own.
+        for one in [one for one in every if one.settings["evaluation"] != UNSEEN_SITE] or every:
             alike.setdefault(one.tests, []).append(one)
         fullest = max(alike, key=lambda tests: (len(tests) * len(alike[tests]), len(alike[tests])))
         return max(alike[fullest], key=self.rank)
@@ -121,6 +139,18 @@ class Study:
     def label(self, one: Configuration) -> str:
         present = ((key, value) for key, value in self._levels(one) if value != factors.ABSENT)
         return ", ".join(factors.phrase(key, value) for key, value in present)
+
+    def which(self, members: Sequence[Configuration]) -> str:
+        """Name exactly these configurations, by as few factors as it takes."""
+        others = [one for one in self.configurations if one not in members]
+        options = (keys for size in (1, 2) for keys in combinations(self.factors, size))
+        for keys in (*options, self.factors):
+            names = dict.fromkeys(factors.clause(one.settings, keys) for one in members)
+            if all(names) and not any(
+                factors.clause(one.settings, keys) in names for one in others
+            ):
+                break
+        return series(list(names))
 
     def cells(self, one: Configuration) -> Row:
         """The leading cells of a configuration's row."""
@@ -149,7 +179,10 @@ class Study:
 
     def _levels(self, one: Configuration) -> list[tuple[str, Hashable]]:
         keys = self.factors or ["backbone.name", "setting"]
-        return [(key, one.settings.get(key, factors.ABSENT)) for key in keys]
+        shown = dict(one.settings)
+        if shown["setting"] != "federated" and shown["agg.name"] == "fedavg" and "setting" in keys:
+            del shown["agg.name"]  # nothing is averaged
+        return [(key, shown.get(key, factors.ABSENT)) for key in keys]
 
 
 def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study], list[Omitted]]:

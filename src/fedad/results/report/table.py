@@ -1,6 +1,7 @@
 """A table of results, and how it is written as CSV, Markdown and LaTeX."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -140,7 +141,10 @@ class ReportTable:
     def latex(self, prefix: str = "") -> str:
         """Floats for a document that loads booktabs and graphicx."""
         numeric = self.numeric
-        cells = [map(latex, self.header), *(map(_latex_cell, row, numeric) for row in self.body)]
+        cells = [
+            map(_latex_title, self.header),
+            *(map(_latex_cell, row, numeric) for row in self.body),
+        ]
         header, *body = (" & ".join(row) + r" \\" for row in cells)
         alignment = "".join("r" if right else "l" for right in numeric)
         lines = []
@@ -166,6 +170,12 @@ def latex(text: str) -> str:
     escaped = _one_line(text).translate(str.maketrans(_LATEX))
     # Doubled hyphens, commas and quotes would otherwise merge into one sign.
     return re.sub(r"([-,'`])(?=\1)", r"\1{}", escaped)
+
+
+def _latex_title(text: str) -> str:
+    """A long title is broken into lines, so that it does not set the table's width."""
+    lines = [latex(line) for line in textwrap.wrap(text, 14, break_long_words=False)]
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}" if len(lines) > 1 else latex(text)
 
 
 def _latex_cell(text: str, numeric: bool) -> str:

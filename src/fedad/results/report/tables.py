@@ -39,7 +39,7 @@ def extent(study: Study, one: Configuration) -> Row:
 
 def results(study: Study) -> ReportTable:
     scorer, rows = study.scorer, []
-    within = f"{scorer.title(scorer.tested[0])} within sites"
+    within = f"{scorer.title(scorer.tested[0])} within {study.strata_name}"
     for one in study.configurations:
         cells = scores(study, one.main)
         cells[within] = Estimate.of(one.within, scorer.tested[0]) if one.strata_name else None
@@ -48,27 +48,24 @@ def results(study: Study) -> ReportTable:
         rows.append(row | {"Notes": ", ".join(filter(None, notes))})
     caption = f"Test results.{study.pooling} {INTERVALS}"
     if any(row[within] for row in rows):
-        caption += " Within sites, only people of the same site and client are compared."
+        caption += f" {within} compares only people of the same {study.strata_name}."
     return study.table("results", caption, rows, *extent(study, study.configurations[0]))
 
 
 def baselines(study: Study) -> ReportTable:
     rows: list[Row] = []
     for kind, title in baseline_titles(study).items():
-        values = {
-            one: Row(
-                {study.scorer.title(n): Number(one.baseline(kind, n)) for n in study.scorer.main}
+        alike: dict[str, tuple[Row, list[Configuration]]] = {}
+        for one in (one for one in study.configurations if kind in one.runs[0].baselines):
+            cells: Row = {
+                study.scorer.title(n): Number(one.baseline(kind, n)) for n in study.scorer.main
+            }
+            alike.setdefault(repr(cells), (cells, []))[1].append(one)
+        for cells, members in alike.values():
+            which = study.which(members) if len(members) < len(study.configurations) else None
+            rows.append(
+                {"Baseline": title, "For": which} | cells | {"Notes": study.notes(*members)}
             )
-            for one in study.featured
-            if kind in one.runs[0].baselines
-        }
-        if len(values) == len(study.featured) and len(set(map(repr, values.values()))) == 1:
-            rows.append({"Baseline": title, "For": None} | values.popitem()[1])
-        else:
-            rows += [
-                {"Baseline": title, "For": study.described(one)} | cells
-                for one, cells in values.items()
-            ]
     caption = (
         "What can be scored without looking at a scan or a value: one answer for everybody, or "
         "one for each site or client, learnt from the training people. Averaged over the runs."
@@ -88,7 +85,7 @@ def people(study: Study) -> ReportTable:
 
 
 def spread(study: Study) -> ReportTable:
-    names = [name for name in study.configurations[0].main.overall if name != "recall"]
+    names = [name for name in study.configurations[0].each_run[0] if name != "recall"]
     names = sorted(names, key=lambda name: name not in study.scorer.main)
     rows = [
         study.row(
@@ -110,7 +107,7 @@ def comparisons(
             one,
             {"Against": None if alone else study.label(best)}
             | {"Test people": comparison.difference().people}
-            | comparison.cells(),
+            | comparison.cells(study),
         )
         for one, best, comparison in pairs
     ]
@@ -128,7 +125,9 @@ def effect(study: Study, levels: Sequence[Level]) -> ReportTable:
         row["Runs"] = sum(len(one.runs) for one in level.side.members)
         row |= scores(study, level.side.estimates("main"), scorer.tested[::-1])
         row |= (
-            level.comparison.cells(overall=False) if level.comparison else {"Verdict": "reference"}
+            level.comparison.cells(study, overall=False)
+            if level.comparison
+            else {"Verdict": "reference"}
         )
         rows.append(row | {"Notes": study.notes(*level.side.members)})
     caption = (
