@@ -14,8 +14,10 @@ from torch.testing import assert_close
 
 import fedad
 from fedad import cli
+from fedad.config import load
 from fedad.errors import ConfigError, DataError
-from fedad.models import weights
+from fedad.models import model_io, tensors, weights
+from fedad.models.settings import ModelSettings
 from fedad.training.trained_model import TrainedModel
 
 LORA = ("backbone=test_vit", "backbone.lora=2")
@@ -172,3 +174,18 @@ def test_a_network_without_maps_is_refused_by_name_where_they_are_needed(train, 
         fedad.predict(run, scans, gradcam=tmp_path / "maps", allow=allow)
     with pytest.raises(ConfigError, match="backbone=custom has no cut"):
         fedad.audit_privacy(run, allow=allow)
+
+
+def test_a_model_file_of_release_0_1_computes_what_it_did(tmp_path):
+    resnet, linear = (
+        timm.create_model("resnet10t", in_chans=1, num_classes=0),
+        torch.nn.Linear(512, 2),
+    )
+    stored = tensors.prefixed("images.resnet10t.network.", resnet.state_dict())
+    stored |= tensors.prefixed("head.image.1.", linear.state_dict())
+    stored |= {"head.center": torch.zeros(512), "head.scale": torch.ones(512)}
+    details = {"format": 1, "classes": ["A", "B"], "table": None, "client": None}
+    tensors.write(tmp_path / "model.safetensors", stored, details)
+    network = model_io.load(tmp_path, ModelSettings.of(load(["backbone=resnet10t"]))).network
+    images = torch.rand(2, 1, 64, 64)
+    assert_close(network({"image": images}), linear(resnet.eval()((images - 0.449) / 0.226)))

@@ -15,7 +15,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 _MOST_TABLE_WEIGHTS = 10**8
 _LARGEST_DEFAULT_SIDE = 384
-_RESNET_OR_DENSENET = re.compile(r"(?!inception)[a-z_]*(resnex?t[a-z]*|densenet[a-z]*)\d{2}")
+_RESNET_OR_DENSENET = re.compile(r"(eca|se|wide_)?(resnex?t[a-z]*|densenet[a-z]*)\d{2}")
 
 
 class TableBranch(Section, frozen=True):

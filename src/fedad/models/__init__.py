@@ -13,6 +13,7 @@ def check(settings: "ModelSettings", split: str = "none") -> None:
     import msgspec
 
     from fedad import plugins
+    from fedad.console import say
     from fedad.models import weights
     from fedad.models.network import Network
     from fedad.seeds import digest
@@ -23,5 +24,9 @@ def check(settings: "ModelSettings", split: str = "none") -> None:
     start, code = weights.identify(settings.backbone), plugins.code_digest(backbone)
     key = digest(backbone, settings.image_shape, split, start, code)
     if key not in _sound:
-        Network(settings, outputs=1, table_width=1).require_cut(split)
+        network = Network(settings, outputs=1, table_width=1)
+        network.require_cut(split)
+        for name, trunk in network.trunks.items():
+            if trunk.side not in (None, settings.image_size):
+                say(f"{name} gets the images resized to {trunk.side} pixels a side.")
         _sound.add(key)

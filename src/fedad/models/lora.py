@@ -52,5 +52,5 @@ def separate(tensors: Tensors) -> tuple[Tensors, Tensors]:
 
 def _is_adaptable(module: nn.Module) -> bool:
     return type(module) is nn.Linear or (
-        type(module) in (nn.Conv2d, nn.Conv3d) and module.groups == 1
+        type(module) in (nn.Conv2d, nn.Conv3d) and bool(module.groups == 1)
     )

@@ -29,6 +29,7 @@ class Trunk(nn.Module):
     network: nn.Module
     stages: Stages
     callable_layers: Iterable[str]  # the modules that run through their own `forward`
+    side: int | None = None  # what images are resized to, if it cannot take any size
     channels_last = True  # whether it may use that memory layout, which is faster
 
     def prepare(self, images: Tensor) -> Tensor:
@@ -136,10 +137,10 @@ class TimmTrunk(Trunk):
         # Persistent, since they belong to the weights and a warm start may name no tag.
         self.register_buffer("mean", torch.tensor(described.mean).view(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(described.std).view(-1, 1, 1))
-        for self.side in timm_models.sizes(name, settings.image_size):
-            shape = (len(described.mean), self.side, self.side)
+        for side in timm_models.sizes(name, settings.image_size):
+            self.side, shape = side, (len(described.mean), side, side)
             try:
-                self.network = timm_models.create(name, shape[0], self.side)
+                self.network = timm_models.create(name, shape[0], side)
                 trace = Trace(self.network, shape)
                 break
             except Exception as error:  # models reject a size by assertion, or deep in a layer
@@ -151,7 +152,7 @@ class TimmTrunk(Trunk):
         self.callable_layers = list(trace.calls)
         if start.checkpoint is not None:
             with torch.random.fork_rng(devices=[]):  # the head starts alike with and without
-                self.network = _create(name, shape[0], self.side, start)
+                self.network = _create(name, shape[0], side, start)
         self._start_from(start, name)
         for key, parameter in self.network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and key in trace.uses)

@@ -174,7 +174,10 @@ def _published(name: str) -> HubFile:
 
     described = timm_models.describe(name)
     if not described.hf_hub_id:
-        raise ConfigError(f"backbone.weights=imagenet: timm has none for {name}. {_ALTERNATIVES}")
+        raise ConfigError(
+            f"backbone.weights=imagenet: timm has none for {name} on huggingface.co. "
+            f"{_ALTERNATIVES}"
+        )
     # A pickle could run code, and the hub keeps a safetensors file beside each.
     stem = Path(described.hf_hub_filename or "model").stem.replace("pytorch_", "")
     file = HubFile(described.hf_hub_id, f"{stem}.safetensors")

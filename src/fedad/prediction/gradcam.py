@@ -67,7 +67,8 @@ def _weighted_maps(
     network: Network, batch: Tensors, target: int, last: str
 ) -> tuple[list[_Source], Tensor] | None:
     """The maps of `last` and of the pooled stages before it; None if one has no positions."""
-    end, outputs = STAGES.index(last) + 1, {}
+    end = STAGES.index(last) + 1
+    outputs: Tensors = {}
     with torch.no_grad():
         signals = network.enter(batch)
         for stage in STAGES[:end]:

@@ -46,7 +46,7 @@ def outputs(
         advance()
 
     files = {}
-    for row in np.flatnonzero(arrays.has_image):
+    for row in np.flatnonzero(arrays.has_image).tolist():
         stem = PurePath(table["image"].iloc[row]).name.partition(".")[0]
         name = f"{row + 1:04}-" + re.sub(r"[^\w.-]+", "_", stem)[:60] + ".png"
         paths[row], files[name] = str(folder / name), partial(draw, row)
