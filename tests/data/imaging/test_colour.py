@@ -67,7 +67,6 @@ def test_a_displacement_field_is_not_taken_for_colour(nifti, refusal):
     assert "vector field" in refusal(nifti(field))
 
 
-@pytest.mark.xfail(reason="networks do not take three channels yet")
 def test_a_class_that_only_colour_shows_is_exported_learned_and_predicted(tmp_path):
     """Red and green pictures of equal luma."""
     random = np.random.default_rng(0)
