@@ -7,9 +7,9 @@ import pytest
 
 from fedad.cli import main
 from fedad.deploy import package
-from fedad.deploy.job import Job, configure
+from fedad.deploy.job import DeployedJob, configure
 from fedad.deploy.kit import Kit
-from fedad.deploy.local import Local, Policy, unshared
+from fedad.deploy.machine import Consent, MachineSettings, unshared
 
 pytest.importorskip("nvflare")
 
@@ -41,7 +41,7 @@ def test_only_the_command_line_gives_more_away(tmp_path, typed, split, u_shaped)
 
 def test_a_job_holds_no_code_and_no_place(tmp_path):
     typed = ["data=table", "data.table=/secret/a.csv", "output_dir=secret", "cache_dir=secret"]
-    folder = package.write(Job.of(configure(typed), ["b", "a"], None, 60), tmp_path)
+    folder = package.write(DeployedJob.of(configure(typed), ["b", "a"], None, 60), tmp_path)
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json"}
     assert not any("secret" in path.read_text() for path in files)
@@ -72,7 +72,7 @@ def test_each_kit_has_only_its_own_key(kits):
 
 
 def test_a_site_streams_no_log_and_runs_no_foreign_code(kits):
-    Kit.open(kits / "a", "site").prepare(Local.typed(["data=demo"], Policy()))
+    Kit.open(kits / "a", "site").prepare(MachineSettings.typed(["data=demo"], Consent(), site=True))
     resources = json.loads((kits / "a/local/resources.json").read_text())
     assert resources["allow_log_streaming"] is False
     assert not any("log" in part["path"] for part in resources["components"])
@@ -100,6 +100,9 @@ def test_a_site_streams_no_log_and_runs_no_foreign_code(kits):
         ("site KITS/a data=demo --min-people 0", "--min-people must be"),
         ("submit KITS/admin --quorum 3", "--quorum must be from 1 to the number of sites, 2"),
         ("submit KITS/admin --sites a,c", "c is none of a, b"),
+        ("site KITS/a data=demo --sum-with c", "--sum-with: c is none of a, b"),
+        ("submit KITS/admin test_site=c", "test_site=c is not one of the sites: a, b"),
+        ("submit KITS/admin roles_from=earlier", "Start each site with roles_from"),
         ("submit KITS/admin --timeout 0", "--timeout must be"),
         ("submit KITS/admin partition=iid", "use partition=site"),
         ("submit KITS/admin setting=isolated", "cannot be deployed"),

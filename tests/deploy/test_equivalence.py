@@ -1,6 +1,8 @@
 """Sites that read only their own folders arrive at the simulator's model."""
 
+import json
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -8,9 +10,13 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from fedad.deploy.holdings import kit_name
+import fedad
+from fedad.deploy.job import kit_name
+from fedad.deploy.machine import Consent
 
 FROZEN = "backbone.freeze=stage4 backbone.standardize=true augment.enabled=false"
+EVERYTHING = Consent(unmasked=True, cut="stem", labels=True, min_people=1)
+THREE = ("east", "north", "south")
 
 
 @pytest.mark.parametrize(
@@ -26,13 +32,75 @@ FROZEN = "backbone.freeze=stage4 backbone.standardize=true augment.enabled=false
     ],
 )
 def test_the_model_is_the_simulators(consortium, hospitals, tmp_path, assert_same_run, settings):
-    consortium.policy = type(consortium.policy)("stem", labels=True, fewest=1)
+    consortium.unmasked, consortium.consent = True, EVERYTHING
     simulated = hospitals.simulate(tmp_path / "simulated", *settings.split())
-    assert_same_run(consortium.run(*settings.split()), simulated)
+    assert_same_run(consortium.run(*settings.split()), simulated, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "split=none",
+        "split=stage2 u_shaped=true agg=fedbn",
+        f"split=none {FROZEN} agg=scaffold",
+        "backbone.networks=[] split=none agg=fedadam rounds=20 fold=1 folds=3",
+        "backbone.networks=[] split=none agg=fedbn backbone.table.batch_norm=true test_site=south",
+    ],
+)
+def test_masks_change_no_weight_by_more_than_1e_5(
+    consortium, hospitals, tmp_path, assert_same_run, settings
+):
+    consortium.sites, consortium.consent = THREE, EVERYTHING
+    simulated = hospitals.simulate(tmp_path / "simulated", *settings.split(), table="three.csv")
+    run = consortium.run(*settings.split())
+    assert run.result["masked"]
+    assert_same_run(run, simulated, tmp_path, rtol=0, atol=1e-5)
+
+
+def test_masked_sums_give_the_scores_of_the_pooled_predictions(consortium, hospitals, tmp_path):
+    consortium.sites, settings = THREE, ["backbone.networks=[]", "split=none"]
+    due = hospitals.simulate(tmp_path / "simulated", *settings, table="three.csv").result
+    found = consortium.run(*settings).result
+    assert "sites" not in found
+    assert (found["people"], found["baseline"]) == (due["people"], due["baseline"])
+    assert found["test"] == pytest.approx({name: due["test"][name] for name in found["test"]})
+    assert found["within"]["test"] == pytest.approx(due["within"]["test"])
+    for name in ("accuracy", "balanced_accuracy"):
+        assert found["site_baseline"][name] == pytest.approx(due["site_baseline"][name])
+    for name in ("accuracy", "auc"):
+        assert found["intervals"][name] == pytest.approx(due["intervals"][name], abs=0.05)
+
+
+def test_a_site_predicts_with_its_personal_model(consortium, hospitals, tmp_path):
+    run = consortium.run("agg=fedbn", "split=stage2", "rounds=1")
+    kept = tmp_path / "north" / f"{run.path.name}-at-north"
+    shutil.copytree(kept / "clients", run.path / "clients")
+    due = pd.read_csv(kept / "predictions.csv")
+    found = fedad.predict(run.path, hospitals.table("north"), client="north")
+    found = found.set_index(found["image"].map(lambda path: str(path).rpartition("/")[2]))
+    assert found.loc[due["image"], "p_AD"].tolist() == pytest.approx(due["p_AD"].tolist(), abs=1e-4)
+
+
+def test_each_site_keeps_given_roles(consortium, hospitals, tmp_path):
+    def roles(run):
+        return pd.read_csv(tmp_path / "north" / f"{run.path.name}-at-north" / "cohort.csv")["role"]
+
+    first = consortium.run("backbone.networks=[]")
+    assert not roles(consortium.run("backbone.networks=[]", "seed=1")).equals(roles(first))
+    consortium.own = {"north": [f"roles_from={tmp_path / 'north' / first.path.name}-at-north"]}
+    assert roles(consortium.run("backbone.networks=[]", "seed=1")).equals(roles(first))
+
+    rows = hospitals.rows("north")
+    rows["part"] = [("train", "val", "test", "train")[int(s[-3:]) % 4] for s in rows["subject"]]
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    table = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root / 'north'}"]
+    consortium.own = {"north": [*table, "data.columns.role=part"]}
+    assert roles(consortium.run("backbone.networks=[]")).tolist() == rows["part"].tolist()
 
 
 def test_sites_get_frozen_weights_from_the_server(consortium, hospitals, tmp_path, assert_same_run):
     """The second set of weights must not meet the first one's cached features."""
+    consortium.unmasked = True
     for seed in range(2):
         torch.manual_seed(seed)
         file = tmp_path / f"secret-place-{seed}.safetensors"
@@ -44,7 +112,7 @@ def test_sites_get_frozen_weights_from_the_server(consortium, hospitals, tmp_pat
 
 
 def test_roles_and_predictions_stay_at_the_sites(consortium, hospitals, tmp_path):
-    settings = ["backbone.networks=[]", "split=none"]
+    consortium.unmasked, settings = True, ["backbone.networks=[]", "split=none"]
     simulated, run = (
         hospitals.simulate(tmp_path / "simulated", *settings),
         consortium.run(*settings),
@@ -58,7 +126,10 @@ def test_roles_and_predictions_stay_at_the_sites(consortium, hospitals, tmp_path
             found = pd.read_csv(kept / f"{name}.csv").drop(columns="image")
             expected = pooled.loc[pooled["site"] == site, found.columns].reset_index(drop=True)
             pd.testing.assert_frame_equal(found, expected, atol=1e-6)
-        assert run.result["sites"][site]["test"] == simulated.result["sites"][site]["test"]
+        own = json.loads((kept / "scores.json").read_text())["test"]
+        assert run.result["sites"][site]["test"] == own
+        assert own.items() >= simulated.result["sites"][site]["test"].items()
+        assert not (kept / "checkpoints").exists()
 
 
 @pytest.mark.parametrize(
@@ -85,4 +156,4 @@ def test_a_finished_run_is_not_trained_again(consortium):
     first = consortium.run("backbone.networks=[]")
     consortium.received.clear()
     assert consortium.run("backbone.networks=[]").path == first.path
-    assert not any(b'"Train"' in frame for _, frame in consortium.received)
+    assert not consortium.requests("Train")

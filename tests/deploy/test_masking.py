@@ -52,9 +52,9 @@ def keys_of(maskers):
 
 
 def total(maskers, parts, questions=(b"", b"", b"")):
-    running = MaskedSum(layout_of(parts[0]))
+    running = MaskedSum()
     for masker, question, part in zip(maskers, questions, parts, strict=False):
-        running.add(*masker.mask(0, question, part))
+        running.add(layout_of(part), masker.mask(0, question, part))
     return running.result()
 
 
@@ -93,7 +93,7 @@ def test_every_bit_of_a_message_is_random_and_no_mask_comes_twice(kits, dtype):
     zeros = {name: torch.zeros(40_000 // dtype.itemsize, dtype=dtype) for name in "xy"}
     (a, b, _), (again, _, _) = agreed(kits), agreed(kits)
     asked = [(a, 0), (a, 1), (b, 0), (again, 0)]
-    words = np.concatenate([masker.mask(number, b"", zeros)[1] for masker, number in asked])
+    words = np.concatenate([masker.mask(number, b"", zeros) for masker, number in asked])
     assert len(np.unique(words)) == len(words)
     bits = np.unpackbits(words.view(np.uint8)).reshape(-1, 64).mean(axis=0)
     assert np.abs(bits - 0.5).max() < 7 * 0.5 / math.sqrt(len(words))

@@ -154,12 +154,12 @@ def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
     (tmp_path / "a.csv").write_text(renamed)
     data = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root}"]
     with machine.holding(1):
-        trial = machine.start("trial", *hospitals.small, *data)
+        trial = machine.start("trial", *hospitals.small, *data, "--unmasked")
         until(trial, "Round 1/2")
         processes = family(trial)
         assert len(processes) >= 1 + 2 * 3  # the server and each site have one more for the job
         assert machine.listening(processes) == {"127.0.0.1"}
-    assert "Unsplit" in machine.finish(trial)
+    assert "Unmasked, because of --unmasked" in machine.finish(trial)
     until_ended(processes)
     assert not list((tmp_path / "tmp").glob("fedad*"))
     [run] = Run.find(tmp_path / "runs")
@@ -231,7 +231,8 @@ def test_a_consortium_outlives_a_foreign_kit_a_killed_site_and_a_killed_server(
     assert "Round 3/6" not in said
     [run] = Run.find(tmp_path / "runs")
     simulated = hospitals.simulate(tmp_path / "simulated", *settings, "u_shaped=true")
-    assert_same_run(run, simulated)
+    assert run.result["masked"]
+    assert_same_run(run, simulated, rtol=0, atol=1e-5)
 
     server.send_signal(signal.SIGINT)
     machine.finish(server, -signal.SIGINT)

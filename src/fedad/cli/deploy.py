@@ -14,6 +14,7 @@ from fedad.files import user_path
 
 _ABOUT = """\
 Train on separate machines, each reading only its own data, over NVIDIA FLARE with mutual TLS.
+Updates and counts are masked, so that the server learns only their sums over all the sites.
 A job is unsplit unless you type split=STAGE, and then U-shaped unless you type u_shaped=false.
 
 examples:
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from fedad.deploy.local import Policy
+    from fedad.deploy.machine import Consent
 
     parser = argparse.ArgumentParser(
         prog="fedad deploy",
@@ -62,16 +63,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8002, help="the server's one open port (%(default)s)")
     add("--sites", required=True, type=_names, metavar="A,B", help="the sites' names")
     add = parsers["site"].add_argument
+    about = "let the server learn this site's own update and counts, if a job needs them"
+    add("--allow-unmasked", action="store_true", help=about)
+    about = "the sites whose masked sum this one is part of (all in its kit)"
+    add("--sum-with", type=_names, metavar="A,B", help=about)
     add("--allow-cut", choices=STAGES, help="send activations from this stage or a later one")
     add("--allow-labels", action="store_true", help="send labels too, for u_shaped=false")
     add = parsers["submit"].add_argument
     add("--sites", type=_names, metavar="A,B", help="the sites that take part (all)")
+    for name in ("server", "site"):
+        about = "let jobs import this module of yours; may be repeated"
+        add = parsers[name].add_argument
+        add("--allow", action="extend", type=_names, default=[], metavar="MODULE", help=about)
     for name in ("site", "trial"):
         about = "the fewest people that a count or a sum may cover (%(default)s)"
         add = parsers[name].add_argument
-        add("--min-people", type=int, default=Policy().fewest, metavar="N", help=about)
+        add("--min-people", type=int, default=Consent().min_people, metavar="N", help=about)
     for name in ("submit", "trial"):
         add = parsers[name].add_argument
+        about = "show the server each site's own values, which gives scores per site"
+        add("--unmasked", action="store_true", help=about)
         add("--quorum", type=int, metavar="N", help="go on while this many sites remain (all)")
         about = "how long a site may be silent, or a message under way (%(default)s)"
         add("--timeout", type=float, default=300, metavar="SECONDS", help=about)
@@ -86,7 +97,7 @@ def _trial(options: argparse.Namespace, overrides: list[str]) -> None:
     from fedad.deploy.job import configure
     from fedad.deploy.trial import trial
 
-    trial(configure(overrides), options.quorum, options.timeout, options.min_people)
+    trial(configure(overrides), options.quorum, options.timeout, options.unmasked, options.min_people)
 
 
 def _provision(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -103,25 +114,34 @@ def _provision(options: argparse.Namespace, overrides: list[str]) -> None:
 
 def _server(options: argparse.Namespace, overrides: list[str]) -> None:
     from fedad.deploy.kit import Kit
-    from fedad.deploy.local import Local
+    from fedad.deploy.machine import Consent, MachineSettings
 
-    kit, local = Kit.open(options.folder, "server"), Local.typed(overrides, None)
-    _become(*kit.prepare(local), f"Serving at {kit.address}, with runs under {local.output_dir}.")
+    kit = Kit.open(options.folder, "server")
+    machine = MachineSettings.typed(overrides, Consent(tuple(options.allow)), site=False)
+    message = f"Serving at {kit.address}, with runs under {machine.output_dir}."
+    _become(*kit.prepare(machine), message)
 
 
 def _site(options: argparse.Namespace, overrides: list[str]) -> None:
-    from fedad.deploy import holdings
+    from fedad.deploy import site_data
     from fedad.deploy.kit import Kit
-    from fedad.deploy.local import Local, Policy
+    from fedad.deploy.machine import Consent, MachineSettings
 
     kit = Kit.open(options.folder, "site")
-    local = Local.typed(
-        overrides, Policy(options.allow_cut, options.allow_labels, options.min_people)
+    name, peers = kit.card.name, options.sum_with
+    consent = Consent(
+        modules=tuple(options.allow),
+        sum_with=frozenset({name, *kit.known("--sum-with", peers)}) if peers else None,
+        unmasked=options.allow_unmasked,
+        cut=options.allow_cut,
+        labels=options.allow_labels,
+        min_people=options.min_people,
     )
-    process = kit.prepare(local)
-    rows = holdings.read(local.data, kit.card.name).rows
-    kind = "synthetic " * (local.data.name == "demo")
-    say(f"Site {kit.card.name} has {len(rows)} {kind}scans of {rows['subject'].nunique()} people.")
+    machine = MachineSettings.typed(overrides, consent, site=True)
+    process = kit.prepare(machine)
+    rows = site_data.read(machine.data, name, machine.task).rows
+    scans = "synthetic scans" if machine.data.name == "demo" else "scans"
+    say(f"Site {name} has {len(rows)} {scans} of {rows['subject'].nunique()} people.")
     kit.await_server(math.inf)
     _become(*process, f"Connected to {kit.address}, and waiting for jobs.")
 
@@ -134,16 +154,19 @@ def _become(words: list[str], environment: dict[str, str], message: str) -> None
 
 
 def _submit(options: argparse.Namespace, overrides: list[str]) -> None:
-    from fedad.deploy.job import Job, configure
+    from fedad.deploy.job import DeployedJob, configure
     from fedad.deploy.kit import Kit
-    from fedad.deploy.local import unshared
+    from fedad.deploy.machine import unshared
     from fedad.deploy.submit import submit
 
     kit, config = Kit.open(options.folder, "admin"), configure(overrides)
-    sites = set(options.sites or kit.card.sites)
-    if unknown := sorted(sites - set(kit.card.sites)):
-        raise ConfigError(f"--sites: {unknown[0]} is none of {', '.join(kit.card.sites)}")
+    sites = kit.known("--sites", options.sites or kit.card.sites)
+    if config.roles_from is not None:
+        raise ConfigError(
+            "roles_from names a folder at each site, which a job cannot do. Start each site with "
+            "roles_from=RUN-at-SITE, its own folder of the earlier run"
+        )
     if unused := unshared(overrides):
         say(f"Each machine has its own {', '.join(unused)}, so the job does not set them.")
-    job = Job.of(config, sorted(sites), options.quorum, options.timeout)
+    job = DeployedJob.of(config, sites, options.quorum, options.timeout, options.unmasked)
     submit(kit, job, Path(config.output_dir))

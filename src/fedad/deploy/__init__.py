@@ -1,5 +1,6 @@
-"""The simulator's training on separate machines, over NVIDIA FLARE.
+"""The simulator's engine on separate machines, over NVIDIA FLARE.
 
-`site` and `coordinator` are the two ends of a job, and exchange nothing but `messages`. Only
-`engine`, `provision`, `submit` and `trial` need FLARE itself.
+At the server, `federation` and `backend` send the driver's requests through a `site_group`. At each
+site, an `endpoint` hands them to the engine's `Site`, and masks the answers. Only `flare_apps`,
+`provision`, `submit` and `trial` need FLARE itself.
 """

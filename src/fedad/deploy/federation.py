@@ -1,133 +1,241 @@
-"""The round loop's `Federation`, with its clients on other machines."""
+"""The server's end of a job: it agrees on the task with the sites, and runs the pipeline."""
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
+import pandas as pd
+from msgspec.structs import replace
 
-from fedad.config import Config
+from fedad import pipeline, provenance
+from fedad.console import say
+from fedad.data.sources import labels
 from fedad.deploy import messages as m
-from fedad.deploy.link import Half
-from fedad.deploy.roster import Roster
-from fedad.errors import RunError
-from fedad.models.split import SplitModel
+from fedad.deploy.backend import RemoteBackend
+from fedad.deploy.job import DeployedJob, Refusal
+from fedad.deploy.machine import MachineSettings
+from fedad.deploy.site_group import SiteGroup, SitesLost
+from fedad.deploy.site_job import SET_NAMES, copy_checkpoints
+from fedad.errors import ConfigError, DataError, RunError
+from fedad.models.settings import without_weights
 from fedad.models.tensors import Tensors, prefixed
-from fedad.results import metrics
-from fedad.training.aggregators import Aggregator
+from fedad.notes import Note
+from fedad.objectives import Classification
+from fedad.results import summed
+from fedad.results.recorder import Recorder
+from fedad.results.run import Run
+from fedad.seeds import digest
+from fedad.training.driver import Driver, State
 from fedad.training.hardware import Hardware
-from fedad.training.messages import Task, Update
-from fedad.training.server import Server
+from fedad.training.recipe import Recipe
+from fedad.training.requests import Evaluate
+from fedad.training.sums import from_numbers
+from fedad.training.table_sums import Vocabulary
 
 
 class Deployment:
+    """The `Federation` of sites on other machines, which `channels` reach."""
+
+    self_contained = True  # the run's folder is sent to another machine
+
     def __init__(
-        self,
-        config: Config,
-        model: SplitModel,
-        method: Aggregator,
-        hardware: Hardware,
-        roster: Roster,
-        censuses: Mapping[str, m.Census],
+        self, job: DeployedJob, machine: MachineSettings, channels: Mapping[str, m.Channel]
     ) -> None:
-        self.roster, self.censuses, self.side = roster, censuses, model.client.state
-        self.sizes = {site: sum(census.training) for site, census in censuses.items()}
-        self.together = config.splitfed == "v1"
-        self._validated: dict[str, m.Counts] = {}
-        self._round = 0
+        self.job, self.machine, self.channels = job, machine, channels
+        self.config = replace(job.config, output_dir=machine.output_dir)
+        self.clients = job.trainers
+        self.backend: RemoteBackend | None = None
+        self._continues: Path | None = None
+        self._absent_from: dict[str, int] = {}
 
-        def server() -> Server:
-            own = SplitModel(copy.deepcopy(model.network), config.split, config.u_shaped)
-            return Server(own, method, config, hardware)
+    def exchange(self, site: str, frame: bytes) -> bytes:
+        """Answer a site's call across the cut."""
+        if self.backend is None or site not in self.backend.sessions:
+            return m.encode(m.Failure("this job has no cut"))
+        return self.backend.sessions[site].answer(frame)
 
-        shared = None if self.together else server()
-        self.halves = {site: Half(shared or server()) for site in censuses if model.is_split}
+    def run(self) -> Run:
+        """Train, resume or, if the run is finished already, only open it."""
+        started = time.perf_counter()
+        try:
+            self.job.require_known_code(self.machine.consent.modules)
+        except Refusal as refusal:
+            raise ConfigError(f"The server refuses the job: {refusal}") from None
+        pipeline.check_model(self.config)
+        say("\n".join(self.job.disclosures()))
+        self._enrol()
+        while True:
+            try:
+                run = pipeline.execute(self.config, self, started)
+                break
+            except SitesLost as loss:
+                self._go_on_without(loss)
+        if self.backend:
+            with suppress(SitesLost):
+                self.sites.total(m.Close())
+        return run
 
-    def train(self, tasks: Iterable[Task]) -> Iterator[Update]:
-        by_site = {task.client: task for task in tasks}
-        self._round = next(iter(by_site.values())).round
-        when = f"round {self._round}"
-        results = self.roster.each(lambda s: self._train(by_site[s]), by_site, when, self.together)
-        yield from (update for _, update in results)
-        if by_site.keys() <= self.roster.lost.keys():
-            raise RunError(
-                f"{' '.join(self.roster.lost.values())} No other site was drawn for {when}. Once "
-                "all are back, repeat the command to resume."
-            )
-
-    def validate(self, weights: Tensors, personal: dict[str, Tensors]) -> dict[str, float | None]:
-        """A lost site's last counts stay in the sum.
-
-        Without them the loss would jump, and early stopping would take that for the model's doing.
-        """
-        self._validated |= self.evaluate("val", weights, personal)
-        confusion = np.sum([counts.confusion for counts in self._validated.values()], axis=0)
-        loss = sum(counts.loss or 0.0 for counts in self._validated.values()) / confusion.sum()
-        return {"loss": float(loss)} | metrics.from_confusion(confusion)
-
-    def evaluate(
-        self, role: m.Role, weights: Tensors, personal: dict[str, Tensors]
-    ) -> dict[str, m.Counts]:
-        """The counts of the sites that report them."""
-        when = "the test" if role == "test" else f"the validation of round {self._round}"
-        sites = [s for s, c in self.censuses.items() if role == "test" or role not in c.withheld]
-
-        def work(site: str) -> m.Counts | None:
-            return self._evaluate(site, role, weights | personal.get(site, {}))
-
-        results = self.roster.each(work, sites, when, self.together)
-        if found := {site: counts for site, counts in results if counts}:
-            return found
-        raise RunError(f"No site that remains can report on {when}. Bring the others back.")
-
-    def _train(self, task: Task) -> Update:
-        rates = self._own(task.rates)
-        tensors = prefixed("weights/", self._own(task.weights))
-        tensors |= prefixed("hints/", self._own(task.hints))
-        if half := self.halves.get(task.client):
-            half.server.begin(task)
-        with self._turn(task.client, training=True):
-            request = m.Train(task.round, task.seed, rates, task.loss_scale)
-            report, weights = self.roster.ask(task.client, request, m.Trained, tensors)
-        m.check(weights, self.side, "its update")
-        if half:
-            weights |= half.server.model.server.state
-            m.check_finite(half.server.model.server.state, "its server half")
-        if report.loss is None:
-            raise m.Fault("its loss is not finite. If training diverged, try a lower lr")
-        if any((t < 0).any() for name, t in weights.items() if name.endswith("running_var")):
-            raise m.Fault("its update has a negative variance")
-        return Update(
-            client=task.client,
-            weights=weights,
-            steps=report.steps,
-            loss=report.loss,
-            loss_scale=report.loss_scale,
-            bytes_up=report.bytes_up,
-            bytes_down=report.bytes_down,
+    def _go_on_without(self, loss: SitesLost) -> None:
+        """Branch off another run from the last finished round. The complete run can still resume."""
+        sites, history = self.sites, Run(self.folder).history
+        left = len(sites.present) - len(loss.accounts)
+        if left < self.job.quorum:
+            needs = f"The run needs {self.job.quorum} of its {len(self.job.sites)} sites (--quorum)."
+            raise RunError(f"{loss} {needs}") from None
+        sites.lost |= loss.accounts
+        self._absent_from |= dict.fromkeys(loss.accounts, 1 if history is None else len(history) + 1)
+        say(
+            f"{' '.join(loss.accounts.values())} Going on with {left} of {len(self.job.sites)} "
+            "sites, as another run."
         )
+        self._continues, self.folder = self.folder, self._locate()
+        if not Run(self.folder).complete:
+            copy_checkpoints(self._continues, self.folder)
 
-    def _evaluate(self, site: str, role: m.Role, weights: Tensors) -> m.Counts | None:
-        census = self.censuses[site]
-        if half := self.halves.get(site):
-            half.server.learner.load(weights)
-        answer = m.Done if role in census.withheld else m.Counts
-        with self._turn(site, training=False):
-            counts, _ = self.roster.ask(site, m.Evaluate(role), answer, self._own(weights))
-        if answer is m.Done:
-            return None
-        classes = len(census.training)
-        square = [len(row) for row in counts.confusion] == [classes] * classes
-        if not square or not 0 < np.sum(counts.confusion) <= census.scans:
-            raise m.Fault("its counts do not fit its classes and scans")
-        if role == "val" and counts.loss is None:
-            raise m.Fault("its validation loss is not finite")
-        return counts
+    def _enrol(self) -> None:
+        """Agree on keys, classes and precision, and learn how much data the sites have in all."""
+        job, config = self.job, self.config
+        own = Hardware.choose(self.machine.place(config))
+        self.sites = sites = SiteGroup(job, self.channels, own.device)
+        told = replace(job.config, backbone=without_weights(config.backbone))
+        offers = sites.ask(m.Join(replace(job, config=told)), m.Offer)
+        if job.masked:
+            sites.ask(m.ShareKeys({s: o.key for s, o in offers.items() if o.key}), m.Plain)
+        precisions = {offer.precision for offer in offers.values()}
+        precisions |= {own.precision} if config.split != "none" else set()
+        precision: m.Precision = precisions.pop() if len(precisions) == 1 else "fp32"
+        self._hardware = Hardware(own.device, precision)
+        self._devices = " + ".join(sorted({offer.device for offer in offers.values()}))
 
-    def _own(self, named: dict[str, Any]) -> dict[str, Any]:
-        """What belongs to the sites' side of the cut."""
-        return {name: value for name, value in named.items() if name in self.side}
+        classes = self._classes() if config.task == "classification" else ()
+        self.objective = Classification(classes)
+        counts = sites.total(m.Load(classes, precision))
+        self._counts = {name: t.round().long().tolist() for name, t in counts.items()}
+        self._hashes = sites.names("hashes")
+        if problems := list(self._problems(max(offer.min_people for offer in offers.values()))):
+            raise DataError.listing("The sites' data cannot be used together", problems)
+        self._notes = sites.names("notes")
+        self._vocabulary = self._categories() if config.backbone.reads_table else {}
+        self.folder = self._locate()
 
-    def _turn(self, site: str, training: bool) -> AbstractContextManager[None]:
-        return self.halves[site].turn(training) if self.halves else nullcontext()
+    def _classes(self) -> tuple[str, ...]:
+        named = self.config.data.class_names
+        found = named or sorted(self.sites.names("labels").elements())
+        spelled = tuple(labels.spell(pd.Series(found, dtype=str), ()))
+        if len(set(spelled)) < 2:
+            raise DataError(f"Every site has only the label {spelled[0]}.")
+        return spelled if named else labels.order(spelled)
+
+    def _categories(self) -> Vocabulary:
+        """Each site lists every column with its position, and with each of its categories."""
+        positions, levels = defaultdict(list), defaultdict(list)
+        for entry, sites in self.sites.names("categories").items():
+            name, detail = json.loads(entry)
+            if isinstance(detail, int):
+                positions[name] += [detail] * sites
+            else:
+                levels[name].append(detail)
+        if odd := sorted(n for n, own in positions.items() if len(own) < len(self.job.sites)):
+            raise DataError(f"The sites differ in data.features: {', '.join(odd)}")
+        names = sorted(positions, key=lambda name: (min(positions[name]), name))
+        return {name: tuple(sorted(levels[name])) for name in names}
+
+    def _problems(self, min_people: int) -> Iterator[str]:
+        counts = self._counts
+        for name, count in zip(self.objective.classes, counts["classes"], strict=False):
+            if not count:
+                yield f"Nobody in training has the label {name}. Choose labels with data.classes"
+        for role, name in SET_NAMES.items():
+            if counts[f"people/{role}"] < (min_people if self.job.masked else 1):
+                yield f"The {name} set is smaller than the sites' --min-people"
+            elif self.job.masked and counts[f"sites/{role}"] == 1:
+                if role == "val" or self.config.test_site is None:
+                    yield (
+                        f"Only one site reports on {name} people, so the sum would be its own "
+                        "counts. That needs --unmasked"
+                    )
+        if twins := sum(n for h, n in self._hashes.items() if h.startswith("rows ") and n > 1):
+            yield f"{twins} of the sites read the same rows"
+
+    def _digest(self, kind: str) -> str | None:
+        found = sorted(h for h in self._hashes.elements() if h.startswith(f"{kind} "))
+        return digest(found) if found else None
+
+    def _key(self) -> str:
+        """All that the sites decide about the result, who was lost included."""
+        withheld = sorted(self._notes.items())
+        absent = sorted(self._absent_from.items())
+        return digest(self.job.sites, self.job.masked, self._digest("key"), withheld, absent)
+
+    def _locate(self) -> Path:
+        prefix = "deployed-incomplete" if self._absent_from else "deployed"
+        return provenance.run_folder(self.config, self._key(), len(self.clients), prefix)
+
+    def hardware(self) -> Hardware:
+        return self._hardware
+
+    def cohort_table(self) -> None:
+        return None
+
+    def facts(self) -> dict[str, Any]:
+        counts, classes = self._counts, self.objective.classes
+        notes = []
+        for entry, sites in self._notes.items():
+            text, important = json.loads(entry)
+            times = f" This holds for {sites} sites." if sites > 1 else ""
+            notes.append(Note(text + times, important=important))
+        for account in self.sites.lost.values():
+            rest = "The run went on without it, and the test scores leave it out."
+            notes.append(Note(f"{account} {rest}", important=True))
+        return {
+            "deployed": True,
+            "masked": self.job.masked,
+            "identity": provenance.run_identity(self.config, self._key(), len(self.clients)),
+            "device": self._devices,
+            "synthetic": self.config.data.name == "demo",
+            **({"majority": classes[np.argmax(counts["classes"])]} if classes else {}),
+            "data": {
+                "id": self._digest("rows"),
+                "test_id": digest(self._digest("test_id"), sorted(self.sites.lost)),
+                "features": self._digest("features"),
+                "people": counts["people"],
+                "scans": counts["scans"],
+            },
+            "absent": {site: [] for site in self.sites.lost},
+            "notes": sorted(notes),
+        }
+
+    def backends(self, recipe: Recipe, hardware: Hardware) -> Iterator[tuple[None, RemoteBackend]]:
+        self.sites.total(m.Open(self.folder.name, self._continues and self._continues.name))
+        states = self.folder / "checkpoints"
+        self.backend = RemoteBackend(self.sites, self._vocabulary, recipe, hardware, states)
+        yield None, self.backend
+
+    def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
+        assert self.backend
+        driver.evaluate("val", best.weights, best.round)  # for each site's validation.csv
+        self.backend.total(Evaluate("test", best.round), prefixed("weights/", best.weights))
+
+        def ask(step: str, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            total = self.sites.total(m.Score(step), from_numbers(given))
+            return {name: tensor.cpu().numpy() for name, tensor in total.items()}
+
+        task = msgspec.to_builtins(driver.objective)
+        facts = {"majority": self.facts().get("majority")}
+        self._scores = summed.score(task | facts, ask)
+        details = task | {"table": msgspec.to_builtins(driver.encoder)}
+        saved = self.sites.ask(m.Save(details, facts), m.Saved, self.backend.personal_tensors())
+        if own := {site: answer.scores for site, answer in saved.items() if answer.scores}:
+            self._scores |= {"clients": own, "sites": own}
+        return {}
+
+    def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
+        rounds = range(1, facts["rounds"] + 1)
+        absent = {s: [r for r in rounds if r >= first] for s, first in self._absent_from.items()}
+        recorder.finish_scored(self._scores, facts | {"absent": absent})

@@ -1,29 +1,52 @@
 """What a consortium runs: an ordinary configuration, less all that belongs to one machine."""
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fedad.config import Config, load, typed_keys
+from fedad import __version__, plugins
+from fedad.config import Config, identity, load, typed_keys
 from fedad.errors import ConfigError
 
 
-class Job(Struct, frozen=True):
-    """`quorum` is the fewest sites to go on with. `timeout` is how long a site may be silent.
+class Refusal(ConfigError):
+    """A machine will not run a job. Its text quotes settings and no data, so a site may send it."""
 
-    A site's position in `sites` seeds its training.
+
+class DeployedJob(Struct, frozen=True):
+    """One run, as the server and every site are told of it.
+
+    Attributes:
+        sites: The kits' names. A training site's position seeds its batches.
+        quorum: The fewest sites to go on with.
+        timeout: For how many seconds a site may be silent.
+        unmasked: Why the server must see each site's own values. Empty for secure aggregation.
+        code: A hash of fedad's computing code, and of the user's code that `config` names.
     """
 
     config: Config
     sites: tuple[str, ...]
     quorum: int
     timeout: float
-    format: Literal[1] = 1
+    unmasked: tuple[str, ...]
+    code: str
+    version: str = __version__
+    format: Literal[2] = 2
 
     @classmethod
-    def of(cls, config: Config, sites: Sequence[str], quorum: int | None, timeout: float) -> Self:
+    def of(
+        cls,
+        config: Config,
+        sites: Sequence[str],
+        quorum: int | None = None,
+        timeout: float = 300,
+        unmasked: bool = False,
+    ) -> Self:
+        """The job for the user's own `config`. `unmasked` gives up masks that it could keep."""
         quorum = len(sites) if quorum is None else quorum
         if not 1 <= quorum <= len(sites):
             raise ConfigError(f"--quorum must be from 1 to the number of sites, {len(sites)}")
@@ -34,11 +57,66 @@ class Job(Struct, frozen=True):
             )
         if not 1 <= timeout <= 86_400:
             raise ConfigError("--timeout must be from 1 to 86400 seconds")
-        data = replace(config.data, root=None, table=None)
+        test_site = None if config.test_site is None else _find(config.test_site, sites)
+        trainers = len(set(sites) - {test_site})
+        reasons = {
+            "--unmasked": unmasked,
+            "--quorum": quorum < len(sites),
+            f"fraction={config.fraction}": config.fraction < 1,
+            "a single training site": trainers == 1,
+        }
         shared = replace(
-            config, data=data, clients=len(sites), device="auto", output_dir="", cache_dir=None
+            config,
+            data=replace(config.data, root=None, table=None, target=None, args={}),
+            clients=trainers,
+            test_site=test_site,
+            roles_from=None,
+            device="auto",
+            output_dir="",
+            cache_dir=None,
         )
-        return cls(shared, tuple(sites), quorum, timeout)
+        if objects := plugins.unimportable(identity(shared)):
+            raise ConfigError(f"{', '.join(objects)}: a job needs code in a module that sites import")
+        why = tuple(reason for reason, holds in reasons.items() if holds)
+        return cls(shared, tuple(sites), quorum, timeout, why, _code_digest(shared))
+
+    @property
+    def masked(self) -> bool:
+        return not self.unmasked
+
+    @property
+    def trainers(self) -> tuple[str, ...]:
+        return tuple(site for site in self.sites if site != self.config.test_site)
+
+    def require_known_code(self, allow: Collection[str]) -> None:
+        """Refuse code that this machine has not allowed, before importing it, or that differs."""
+        if self.version != __version__:
+            raise Refusal(f"the job is for fedad {self.version}, and this machine has {__version__}")
+        try:
+            plugins.require_allowed(identity(self.config), allow)
+        except ConfigError as error:
+            raise Refusal(str(error)) from None
+        if self.code != _code_digest(self.config):
+            named = ", ".join(["fedad", *plugins.user_targets(identity(self.config)).values()])
+            raise Refusal(f"its code is not the same as the submitter's ({named})")
+
+    def disclosures(self) -> Iterator[str]:
+        """What the job takes from the sites, in a sentence or three."""
+        config = self.config
+        if self.masked:
+            yield "Masked: the server sees updates and counts only as sums over all the sites."
+        else:
+            why = " and ".join(self.unmasked)
+            yield f"Unmasked, because of {why}: the server sees each site's update and counts."
+        if config.test_site is not None:
+            yield f"Site {config.test_site} only tests, so the test scores are its own."
+        if config.split != "none":
+            sent = "gradients, which reveal its label" if config.u_shaped else "label"
+            shape = "U-shaped" if config.u_shaped else "labels at the server"
+            yield (
+                f"Cut after {config.split}, {shape}: sites also send each scan's activations "
+                f"and {sent}, unmasked."
+            )
 
 
 def configure(overrides: Sequence[str]) -> Config:
@@ -57,10 +135,22 @@ def configure(overrides: Sequence[str]) -> Config:
     return config if "u_shaped" in typed else replace(config, u_shaped=config.split != "none")
 
 
-def exposure(config: Config) -> str:
-    """What a job takes from the sites, in a line."""
-    if config.split == "none":
-        return "Unsplit: sites send model updates and counts."
-    sent = "gradients, which reveal its label" if config.u_shaped else "label"
-    shape = "U-shaped" if config.u_shaped else "labels at the server"
-    return f"Cut after {config.split}, {shape}: sites also send each scan's activations and {sent}."
+def kit_name(site: str) -> str:
+    """A site's name in what a certificate allows: without accents, other letters in Punycode."""
+    bare = "".join(c for c in unicodedata.normalize("NFKD", site) if not unicodedata.combining(c))
+    return re.sub(r"[^\w-]+", "-", bare).encode("punycode").decode().strip("-_")[:50]
+
+
+def _find(test_site: str, sites: Sequence[str]) -> str:
+    found = [site for site in sites if site.casefold() == kit_name(test_site).casefold()]
+    if not found:
+        raise ConfigError(f"test_site={test_site} is not one of the sites: {', '.join(sites)}")
+    if len(sites) == 1:
+        raise ConfigError(f"test_site={test_site} is the only site, so nobody is left to train")
+    return found[0]
+
+
+def _code_digest(config: Config) -> str:
+    from fedad import provenance  # only here, as it imports torch
+
+    return provenance.code_digest(config)

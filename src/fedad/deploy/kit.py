@@ -5,17 +5,21 @@ import socket
 import ssl
 import sys
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import msgspec
 
 from fedad.console import say
-from fedad.deploy import local as settings
+from fedad.deploy.machine import VARIABLE, MachineSettings
 from fedad.deploy.package import PREFIX
 from fedad.deploy.restrictions import restrict
 from fedad.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from fedad.deploy.masking import Identity
 
 CARD = "fedad.json"
 ADMIN = "admin@fedad.invalid"
@@ -27,6 +31,11 @@ _LAUNCH = (
     "import runpy, signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
     "runpy.run_module('nvflare.private.fed.app.{0}.{0}_train', run_name='__main__')"
 )
+
+
+def certified_name(site: str) -> str:
+    """A site's name in its certificate."""
+    return PREFIX + site
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -57,10 +66,23 @@ class Kit:
     def address(self) -> str:
         return f"{self.card.host}:{self.card.port}"
 
-    def prepare(self, local: settings.Local) -> tuple[list[str], dict[str, str]]:
+    def known(self, option: str, sites: Collection[str]) -> list[str]:
+        """The sites that an option names, in order. Each must be one of the consortium's."""
+        if unknown := sorted(set(sites) - set(self.card.sites)):
+            raise ConfigError(f"{option}: {unknown[0]} is none of {', '.join(self.card.sites)}")
+        return sorted(set(sites))
+
+    def identity(self) -> "Identity":
+        """What a site signs its masking keys with, and checks the others' against."""
+        from fedad.deploy.masking import Identity  # only here, as it imports torch
+
+        files = ("client.key", "client.crt", "rootCA.pem")
+        return Identity.from_pem(*((self.path / "startup" / name).read_bytes() for name in files))
+
+    def prepare(self, machine: MachineSettings) -> tuple[list[str], dict[str, str]]:
         """Make the kit ready, and return the words and the environment of FLARE's process."""
-        places = (local.output_dir, local.cache_dir, local.data.root, local.data.table)
-        for place in filter(None, places):
+        places = (machine.output_dir, machine.cache_dir, machine.data.root, machine.data.table)
+        for place in filter(None, (*places, machine.working_dir)):
             if Path(place).resolve().is_relative_to(self.path):
                 raise ConfigError(
                     f"{place} lies inside the kit, where FLARE reads and writes for the server. "
@@ -71,9 +93,10 @@ class Kit:
         words = [sys.executable, "-u", "-c", _LAUNCH.format(kind)]
         words += ["-m", str(self.path), "-s", f"fed_{kind}.json", "--set", "secure_train=true"]
         words += ["org=fedad", "config_folder=config"]
-        words += [f"uid={PREFIX}{self.card.name}"] * (kind == "client")
+        if kind == "client":
+            words.append(f"uid={certified_name(self.card.name)}")
         return words, os.environ | {
-            settings.VARIABLE: msgspec.json.encode(local).decode(),
+            VARIABLE: msgspec.json.encode(machine).decode(),
             # Or a finished job waits 15 minutes for a lost site to sign off.
             "NVFLARE_CLIENT_OUTCOME_WAIT_TIMEOUT": "5",
         }

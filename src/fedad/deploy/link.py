@@ -1,4 +1,4 @@
-"""The cut across a network: a site's `Link`, and the server half that answers it."""
+"""The cut across a network: a site's `Link`, and the server's end of it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,30 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedad.deploy.messages import (
-    Channel,
-    Done,
-    Exchange,
-    Failure,
-    Fault,
-    check_finite,
-    decode,
-    encode,
-)
+from fedad.deploy import messages as m
 from fedad.models.tensors import Tensors, prefixed, under
-from fedad.training.server import Reply, Server
+from fedad.training.requests import Evaluate, Train
+from fedad.training.server_half import Reply, ServerHalf
+from fedad.training.sums import from_numbers
 
 _PACKET = "packet/"
 
 
 class RemoteLink:
-    def __init__(self, server: Channel, device: torch.device) -> None:
+    """A `Link` whose every method is a call to the server."""
+
+    def __init__(self, server: m.Channel, device: torch.device) -> None:
         self.server, self.device = server, device
 
+    def begin(self, client: str | None) -> None:
+        self._call("begin", {})
+
     def learn(
-        self, packet: Tensors, wanted: Sequence[str], labels: Tensor, loss_scale: Tensor
+        self, packet: Tensors, wanted: Sequence[str], targets: Tensor, loss_scale: Tensor
     ) -> tuple[Reply, Tensor]:
-        packet, rest = self._call("learn", packet, wanted, labels=labels, loss_scale=loss_scale)
+        packet, rest = self._call("learn", packet, wanted, targets=targets, loss_scale=loss_scale)
         return Reply(packet, rest["norm"]), rest["loss"]
 
     def forward(self, packet: Tensors, wanted: Sequence[str]) -> Tensors:
@@ -41,10 +39,13 @@ class RemoteLink:
         packet, rest = self._call("backward", packet, loss_scale=loss_scale)
         return Reply(packet, rest["norm"])
 
-    def apply(self, overflow: Tensor | None) -> None:
+    def step(self, overflow: Tensor | None) -> None:
         """Only fp16 can skip a step. Otherwise the server has taken it, which saves a call."""
         if overflow is not None:
-            self._call("apply", {}, overflow=overflow)
+            self._call("step", {}, overflow=overflow)
+
+    def end(self, steps: int, share: float) -> None:
+        self._call("end", {}, (), **from_numbers({"steps": steps, "share": share}))
 
     def infer(self, signals: Tensors) -> Tensors:
         return self._call("infer", signals)[0]
@@ -52,65 +53,71 @@ class RemoteLink:
     def _call(
         self, step: Any, packet: Tensors, wanted: Sequence[str] = (), **rest: Tensor
     ) -> tuple[Tensors, Tensors]:
-        frame = encode(Exchange(step, tuple(wanted)), prefixed(_PACKET, packet) | rest)
-        _, tensors = decode(self.server(frame), Done, self.device)
+        frame = m.encode(m.Exchange(step, tuple(wanted)), prefixed(_PACKET, packet) | rest)
+        _, tensors = m.decode(self.server(frame), m.Plain, self.device)
         return under(_PACKET, tensors), tensors
 
 
-class Half:
-    """One site's way to a `Server`, open only while that site has been asked to work."""
+class ServerSession:
+    """One site's way to a `ServerHalf`, open only while that site has been asked to work."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
+    def __init__(self, site: str, half: ServerHalf) -> None:
+        self.site, self.half = site, half
         self._lock = Lock()
         self._steps: tuple[str, ...] = ()
-        self._fault: str | None = None
+        self._error: str | None = None
 
     @contextmanager
-    def turn(self, training: bool) -> Iterator[None]:
-        model = self.server.model
-        model.network.train(training)
-        learning = ("forward", "backward", "apply") if model.head_at_client else ("learn", "apply")
-        self._steps = learning if training else ("infer",)
+    def turn(self, request: Train | Evaluate) -> Iterator[None]:
+        learning = ("forward", "backward") if self.half.model.head_at_client else ("learn",)
+        training = isinstance(request, Train)
+        self._steps = ("begin", *learning, "step", "end") if training else ("begin", "infer")
         try:
             yield
         finally:
             with self._lock:
                 self._steps = ()
-            if self._fault:
-                raise Fault(self._fault)
+            if self._error:
+                raise m.PeerError(self._error)
 
     def answer(self, frame: bytes) -> bytes:
         with self._lock:
             try:
-                request, tensors = decode(frame, Exchange, self.server.learner.device)
+                request, tensors = m.decode(frame, m.Exchange, self.half.learner.device)
                 if request.step not in self._steps:
-                    raise Fault(f"it asked for a {request.step} step out of turn")
-                if not self.server.learner.scaled:  # fp16 overflows by design, and skips the step
-                    check_finite(tensors, "its batch")
-                return encode(Done(), self._step(request, tensors))
-            except Fault as fault:
-                self._fault = str(fault)
+                    raise m.PeerError(f"it asked for a {request.step} step out of turn")
+                if not self.half.learner.scales_loss:  # fp16 overflows by design
+                    m.check_finite(tensors, "its batch")
+                return m.encode(m.Plain(), self._step(request, tensors))
+            except m.PeerError as error:
+                self._error = str(error)
             except Exception as error:
-                self._fault = f"the server cannot use its batch ({type(error).__name__}: {error})"
-            return encode(Failure(self._fault))
+                self._error = f"the server cannot use its batch ({type(error).__name__}: {error})"
+            return m.encode(m.Failure(self._error))
 
-    def _step(self, request: Exchange, tensors: Tensors) -> Tensors:
-        server, packet = self.server, under(_PACKET, tensors)
+    def _step(self, request: m.Exchange, tensors: Tensors) -> Tensors:
+        half, packet = self.half, under(_PACKET, tensors)
         match request.step:
             case "infer":
-                return prefixed(_PACKET, server.infer(packet))
+                return prefixed(_PACKET, half.infer(packet))
             case "forward":
-                return prefixed(_PACKET, server.forward(packet, request.wanted))
-            case "apply":
-                server.apply(tensors["overflow"])
-                return {}
+                return prefixed(_PACKET, half.forward(packet, request.wanted))
             case "learn":
-                labels, scale = tensors["labels"], tensors["loss_scale"]
-                reply, loss = server.learn(packet, request.wanted, labels, scale)
-                rest = {"loss": loss}
+                targets, scale = tensors["targets"], tensors["loss_scale"]
+                reply, loss = half.learn(packet, request.wanted, targets, scale)
+                return self._stepped(reply) | {"loss": loss}
             case "backward":
-                reply, rest = server.backward(packet, tensors["loss_scale"]), {}
-        if not server.learner.scaled:
-            server.apply(None)
-        return prefixed(_PACKET, reply.gradients) | rest | {"norm": reply.norm}
+                return self._stepped(half.backward(packet, tensors["loss_scale"]))
+            case "begin":
+                half.begin(self.site)
+            case "step":
+                half.step(tensors["overflow"])
+            case "end":
+                m.check_finite(half.model.server.state, "its server half")
+                half.end(round(tensors["steps"].item()), tensors["share"].item())
+        return {}
+
+    def _stepped(self, reply: Reply) -> Tensors:
+        if not self.half.learner.scales_loss:
+            self.half.step(None)
+        return prefixed(_PACKET, reply.gradients) | {"norm": reply.norm}

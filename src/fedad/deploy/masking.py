@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,16 +21,15 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa, x25519
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from fedad.errors import RunError
 
-Dtype = Literal["float16", "bfloat16", "float32", "float64", "int32", "int64"]
-Layout = dict[str, tuple[Dtype, tuple[int, ...]]]  # each tensor's type and shape
+Layout = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
 
 _PSS = padding.PSS(padding.MGF1(SHA256()), padding.PSS.DIGEST_LENGTH)
 _BLOCK = 2**15  # words masked at a time, so that they stay in the processor's cache
-_LARGEST_EXACT = 2**16  # float64 tensors with more values than this get 128 bits a value
+_LONGEST_EXACT = 2**16  # float64 vectors up to this are summed exactly; larger arrays in 128 bits
 _DIGIT = 32  # bits in a digit of a number that is wider than 64 bits
 
 
@@ -56,6 +55,12 @@ class Identity:
     key: rsa.RSAPrivateKey
     certificate: x509.Certificate
     root: x509.Certificate
+
+    @classmethod
+    def from_pem(cls, key: bytes, certificate: bytes, root: bytes) -> "Identity":
+        private = load_pem_private_key(key, None)
+        assert isinstance(private, rsa.RSAPrivateKey)  # FLARE makes no other kind
+        return cls(private, *map(x509.load_pem_x509_certificate, (certificate, root)))
 
 
 class SignedKey(msgspec.Struct, frozen=True):
@@ -117,8 +122,8 @@ class Masker:
 
     def mask(
         self, number: int, question: bytes, tensors: Mapping[str, torch.Tensor]
-    ) -> tuple[Layout, np.ndarray]:
-        """The layout of `tensors`, and their masked values as 64-bit words.
+    ) -> torch.Tensor:
+        """The masked values of `tensors`, as 64-bit words.
 
         `number` must rise from message to message. The masks depend on it and on `question`, so
         they do not cancel between sites that were asked different things.
@@ -157,18 +162,25 @@ class Masker:
                 digits = _digits(np.concatenate(values), form)
                 add_masks(digits.reshape(-1), "<u4")
                 part.view("<u4")[:] = _carried(digits).reshape(-1)
-        return layout, words
+        return torch.from_numpy(words.view("<i8"))
 
 
 class MaskedSum:
-    """The server's running sum of masked messages that have one `layout`."""
+    """The server's running sum of masked messages. The first one sets the `layout`."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._words = np.zeros(_length(layout), "<u8")
+    def __init__(self) -> None:
+        self.layout: Layout = {}
+        self._words = np.zeros(0, "<u8")
 
-    def add(self, layout: Layout, words: np.ndarray) -> None:
-        if layout != self.layout or words.shape != self._words.shape:
+    def add(self, layout: Layout, message: torch.Tensor) -> None:
+        """Add what `Masker.mask` gave for tensors of this `layout_of`."""
+        if message.dtype != torch.int64 or message.shape != (_length(layout),):
+            raise MaskingError("its masked message has the wrong length")
+        words = message.numpy().view("<u8")
+        if not len(self._words):
+            self.layout, self._words = layout, words.copy()
+            return
+        if layout != self.layout:
             raise MaskingError("its message has other tensors than the other sites'")
         self._words[-1:] += words[-1:]
         pairs = zip(_sections(layout, self._words), _sections(layout, words), strict=True)
@@ -202,16 +214,15 @@ class MaskedSum:
 
 
 def layout_of(tensors: Mapping[str, torch.Tensor]) -> Layout:
-    described = {
+    return {
         name: (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in sorted(tensors.items())
     }
-    return msgspec.convert(described, Layout)
 
 
-def _fixed_point(dtype: Dtype, shape: tuple[int, ...]) -> FixedPoint:
+def _fixed_point(dtype: str, shape: tuple[int, ...]) -> FixedPoint:
     if dtype == "float64":
-        return _EXACT if math.prod(shape) <= _LARGEST_EXACT else _WIDE
+        return _EXACT if len(shape) < 2 and math.prod(shape) <= _LONGEST_EXACT else _WIDE
     return _WEIGHT if "float" in dtype else _INTEGER
 
 

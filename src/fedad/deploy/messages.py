@@ -1,4 +1,7 @@
-"""Everything that crosses the network: a line of JSON, and then safetensors bytes."""
+"""Everything that crosses the network: a line of JSON, and then safetensors bytes.
+
+The engine's requests (`training/requests.py`) travel as they are. Those here start and end a job.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -9,153 +12,150 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from fedad.config import Config
-from fedad.data.features import Summary, TableEncoder
+from fedad.deploy.job import DeployedJob
+from fedad.deploy.masking import Layout, SignedKey
 from fedad.models.tensors import Tensors, place
+from fedad.training.requests import AnyRequest, Build, Request
 
 Precision = Literal["fp32", "bf16", "fp16"]
-Amount = Annotated[int, Meta(ge=0, le=2**53)]
-Role = Literal["val", "test"]
+Topic = Literal["labels", "categories", "hashes", "notes"]
+RunName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z")]  # becomes part of a folder's name
 
-# Sends one message and returns the answer. It raises `Fault` if none comes.
+# Sends one message and returns the answer. It raises `PeerError` if none comes.
 Channel = Callable[[bytes], bytes]
+CPU = torch.device("cpu")
 
 
-class Fault(Exception):
+class PeerError(Exception):
     """The other end is silent, has failed, or has sent something unusable."""
 
 
-class Message(Struct, frozen=True, forbid_unknown_fields=True, tag=True):
-    pass
+# From the server to a site.
 
 
-# From the server to a site, in the order of a job.
+class Join(Request, frozen=True):
+    """Accept or refuse a job. The answer is an `Offer`."""
+
+    job: DeployedJob
 
 
-class Join(Message, frozen=True):
-    version: str
-    config: Config
+class ShareKeys(Request, frozen=True):
+    """Every site's key, from which each derives its masks."""
+
+    keys: dict[str, SignedKey]
 
 
-class Load(Message, frozen=True):
+class ListNames(Request, frozen=True):
+    """Put the site's names of a topic in a table that can be summed, or without a shape size it."""
+
+    topic: Topic
+    shape: tuple[int, int] | None = None
+
+
+class Load(Request, frozen=True):
+    """Read and split the data, and count it."""
+
     classes: tuple[str, ...]
     precision: Precision
 
 
-class Build(Message, frozen=True):
-    """With the frozen tensors. The answer has the feature sums, if the model needs them."""
+class Open(Request, frozen=True):
+    """Start a run's folder at the site, with the client state of the run that it `continues`."""
 
-    encoder: TableEncoder | None
-    run: Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z")]  # becomes a folder's name
-
-
-class Standardize(Message, frozen=True):
-    """With the head's `center` and `scale`."""
+    run: RunName
+    continues: RunName | None = None
 
 
-class Train(Message, frozen=True):
-    """With `weights/` and `hints/` of the site's side."""
+class Score(Request, frozen=True):
+    """Answer one step of `results.summed.score` on the test predictions."""
 
-    round: int
-    seed: int
-    rates: dict[str, float]
-    loss_scale: float
+    step: str
 
 
-class Evaluate(Message, frozen=True):
-    """With the weights of the site's side."""
+class Save(Request, frozen=True):
+    """Store the predictions and the personal model, whose part beyond a cut comes with this.
 
-    role: Role
+    The answer is `Saved`.
+    """
+
+    details: dict[str, Any]  # for the model's file
+    facts: dict[str, Any]  # what scoring needs besides the task
 
 
-Request = Join | Load | Build | Standardize | Train | Evaluate
+class Close(Request, frozen=True):
+    """The run is finished, so its client state can go."""
+
+
+class Call(Struct, frozen=True, forbid_unknown_fields=True):
+    """A numbered request. A site that lacks tensors of `layout` sends zeros in their place."""
+
+    number: int
+    request: AnyRequest | Build | Join | ShareKeys | ListNames | Load | Open | Score | Save | Close
+    layout: Layout = {}
 
 
 # From a site to the server. Nothing else leaves a site.
 
 
-class Offer(Message, frozen=True):
-    labels: tuple[str, ...]  # empty if the job names the classes
-    precision: Precision
-    device: str
-
-
-class Census(Message, frozen=True):
-    people: Amount
-    scans: Amount
-    training: tuple[Amount, ...]  # scans per class
-    withheld: tuple[Role, ...]
-    summary: Summary | None
-    masked: tuple[str, ...]
-    # Each is one hash over many rows.
-    id: str
-    test_id: str
-    features_id: str | None
-    key: str
-
-
-class Trained(Message, frozen=True):
-    """With the weights of the site's side. JSON has null for a loss that is not finite."""
-
-    steps: Amount
-    loss: float | None
-    loss_scale: Annotated[float, Meta(gt=0)]
-    bytes_up: Amount
-    bytes_down: Amount
-
-
-class Counts(Message, frozen=True):
-    """Only validation has a summed `loss`, and only the test an `auc`."""
-
-    confusion: list[list[Amount]]
-    loss: Annotated[float, Meta(ge=0)] | None = None
-    auc: Annotated[float, Meta(ge=0, le=1)] | None = None
-
-
-class Exchange(Message, frozen=True):
-    """A call of `Link`, with its tensors. Only a split job has any."""
-
-    step: Literal["learn", "forward", "backward", "apply", "infer"]
-    wanted: tuple[str, ...] = ()
-
-
-class Done(Message, frozen=True):
+class Answer(Struct, frozen=True, forbid_unknown_fields=True, tag=True):
     pass
 
 
-class Failure(Message, frozen=True):
+class Offer(Answer, frozen=True):
+    """Settings only, and nothing about the data."""
+
+    precision: Precision
+    device: str
+    min_people: int
+    key: SignedKey | None
+
+
+class Masked(Answer, frozen=True):
+    """With the masked `words` of the site's sums."""
+
+    layout: Layout
+
+
+class Plain(Answer, frozen=True):
+    """With the site's sums in an unmasked job, or with the tensors of a step across the cut."""
+
+
+class Saved(Answer, frozen=True):
+    """Only an unmasked job gets the site's own test scores."""
+
+    scores: dict[str, Any] | None = None
+
+
+class Exchange(Answer, frozen=True):
+    """A call of `Link`, with its tensors. Only a job with a cut has any."""
+
+    step: Literal["begin", "learn", "forward", "backward", "step", "end", "infer"]
+    wanted: tuple[str, ...] = ()
+
+
+class Failure(Answer, frozen=True):
     reason: str
 
 
-def encode(message: Message, tensors: Tensors | None = None) -> bytes:
+def encode(message: Struct, tensors: Tensors | None = None) -> bytes:
     plain = {name: tensor.detach().contiguous().cpu() for name, tensor in (tensors or {}).items()}
     return msgspec.json.encode(message) + b"\n" + save(plain)
 
 
-def decode(frame: bytes, kind: Any, device: torch.device) -> tuple[Any, Tensors]:
-    """A message of `kind`, and its tensors. A `Failure` in its place is raised as a `Fault`."""
+def decode(frame: bytes, kind: Any, device: torch.device = CPU) -> tuple[Any, Tensors]:
+    """A message of `kind`, and its tensors. A `Failure` in place of an `Answer` is raised."""
     try:
         header, _, body = frame.partition(b"\n")
-        message, tensors = msgspec.json.decode(header, type=kind | Failure), load(body)
+        message = msgspec.json.decode(header, type=kind if kind is Call else kind | Failure)
+        tensors = load(body)
     except (msgspec.DecodeError, SafetensorError, AttributeError, KeyError, TypeError) as error:
-        raise Fault(f"its message cannot be read ({error})") from None
+        raise PeerError(f"its message cannot be read ({error})") from None
     if isinstance(message, Failure):
-        raise Fault(message.reason)
+        raise PeerError(message.reason)
     return message, {name: place(tensor, device) for name, tensor in tensors.items()}
-
-
-def check(tensors: Tensors, like: Tensors, what: str) -> None:
-    """Raise a `Fault` unless `tensors` has the names, shapes and types of `like`, and is finite."""
-    if odd := sorted(tensors.keys() ^ like.keys()):
-        raise Fault(f"{what} {'lacks' if odd[0] in like else 'has the unknown tensor'} {odd[0]}")
-    for name, tensor in tensors.items():
-        found, due = (f"{t.dtype} {list(t.shape)}" for t in (tensor, like[name]))
-        if found != due:
-            raise Fault(f"{what} has {name} as {found} instead of {due}")
-    check_finite(tensors, what)
 
 
 def check_finite(tensors: Tensors, what: str) -> None:
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise Fault(f"{what} is not finite in {name}. If training diverged, try a lower lr")
+            raise PeerError(f"{what} is not finite in {name}. If training diverged, try a lower lr")

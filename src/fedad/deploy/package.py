@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedad.deploy.job import Job
+from fedad.deploy.job import DeployedJob
 from fedad.seeds import digest
 
 JOB, OUTCOME, PROGRESS = "fedad.json", "outcome.json", "progress"
@@ -17,7 +17,7 @@ PREFIX = "site-"
 
 _CONTROLLER = "nvflare.collab.runtime.controller.CollabController"
 _EXECUTOR = "nvflare.collab.runtime.executor.CollabExecutor"
-_SERVER, _SITE = "fedad.deploy.engine.ServerApp", "fedad.deploy.engine.SiteApp"
+_SERVER, _SITE = "fedad.deploy.flare_apps.ServerApp", "fedad.deploy.flare_apps.SiteApp"
 SERVER_CLASSES, SITE_CLASSES = [_CONTROLLER, _SERVER], [_EXECUTOR, _SITE]
 
 START_SECONDS = 300  # for the slowest machine to start FLARE, or to import torch
@@ -30,11 +30,11 @@ class Outcome(msgspec.Struct, frozen=True):
     exit_status: int
 
 
-def name(job: Job) -> str:
+def name(job: DeployedJob) -> str:
     return f"fedad-{digest(msgspec.to_builtins(job))[:12]}"
 
 
-def write(job: Job, parent: Path) -> Path:
+def write(job: DeployedJob, parent: Path) -> Path:
     controller = {"server_obj_id": "app", "sync_task_timeout": START_SECONDS}
     executor = {"path": _EXECUTOR, "args": {"client_obj_id": "app"}}
     files = {

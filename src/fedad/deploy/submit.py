@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,9 +15,10 @@ from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 
 from fedad.console import say
 from fedad.deploy import package
-from fedad.deploy.job import Job
+from fedad.deploy.job import DeployedJob
 from fedad.deploy.kit import ADMIN, Kit
 from fedad.errors import ConfigError, RunError
+from fedad.files import Outputs, write_outputs
 from fedad.results.run import Run
 from fedad.results.summary import describe
 
@@ -25,7 +27,7 @@ _SECONDS_TO_LOG_IN = 60
 _RESUME = "repeat the command to resume from the last finished round."
 
 
-def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
+def submit(kit: Kit, job: DeployedJob, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
     """Run a job, or follow it if it is running already. `watch` can stop the wait by raising."""
     with _session(kit) as session, tempfile.TemporaryDirectory() as scratch:
         job_id = _running(session, job)
@@ -55,13 +57,17 @@ def submit(kit: Kit, job: Job, output_dir: Path, watch: Callable[[], None] = lam
         if outcome.run is None:
             raise (ConfigError if outcome.exit_status == 2 else RunError)(outcome.error)
         run = Run(output_dir / Path(outcome.run).name)
-        if run.status != "finished":  # it is, if the server writes to this very folder
-            shutil.copytree(folder / run.path.name, run.path, dirs_exist_ok=True)
+        if not run.complete:  # it is, if the server writes to this very folder
+            _fetch(folder / run.path.name, run.path)
     run = Run(run.path)
     say(describe(run))
-    if run.result["absent"]:
-        say("\n".join(run.result["notes"]))
     return run
+
+
+def _fetch(source: Path, target: Path) -> None:
+    files = (path for path in source.rglob("*") if path.is_file() and path.name != ".lock")
+    copies = {str(path.relative_to(source)): partial(shutil.copyfile, path) for path in files}
+    write_outputs(Outputs(target, "deploy", copies))
 
 
 @contextmanager
@@ -79,14 +85,14 @@ def _session(kit: Kit) -> Iterator[Session]:
             session.close()
 
 
-def _running(session: Session, job: Job) -> str | None:
+def _running(session: Session, job: DeployedJob) -> str | None:
     """The job list alone would not do: it shows a killed server's job as running for ever."""
     live = {info.job_id for info in session.get_system_info().job_info}
     jobs = session.list_jobs(name_prefix=package.name(job))
     return next((found["job_id"] for found in jobs if found["job_id"] in live), None)
 
 
-def _await_sites(session: Session, job: Job, watch: Callable[[], None]) -> None:
+def _await_sites(session: Session, job: DeployedJob, watch: Callable[[], None]) -> None:
     deadline, told = time.monotonic() + package.START_SECONDS, False
     while True:
         connected = {client.name for client in session.get_connected_client_list()}

@@ -6,15 +6,14 @@ import subprocess
 import time
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from fedad.config import Config
+from fedad import pipeline, plugins, provenance
+from fedad.config import Config, identity
 from fedad.console import say
 from fedad.data import sources
-from fedad.deploy import cleanup, holdings
-from fedad.deploy.job import Job
+from fedad.deploy import cleanup, site_data
+from fedad.deploy.job import DeployedJob, kit_name
 from fedad.deploy.kit import Kit
-from fedad.deploy.local import Local, Policy, absolute
+from fedad.deploy.machine import Consent, MachineSettings
 from fedad.deploy.provision import provision
 from fedad.deploy.submit import submit
 from fedad.errors import ConfigError, RunError
@@ -23,26 +22,32 @@ from fedad.results.run import Run
 _LOOPBACK = "127.0.0.1"
 
 
-def trial(config: Config, quorum: int | None, timeout: float, fewest: int) -> Run:
+def trial(
+    config: Config, quorum: int | None, timeout: float, unmasked: bool, min_people: int
+) -> Run:
     """Each site of the data becomes a process, which consents to what the job asks."""
-    manifest = sources.read(config.data, features=config.backbone.reads_table)
+    manifest = sources.read(config.data, task=config.task, features=config.backbone.reads_table)
     names = sorted(set(manifest.rows["site"]))  # the simulator's order, which the kits' may not be
     if len(names) < 2:
         raise ConfigError("A trial needs data from two sites or more: set data.columns.site")
-    if config.backbone.weights not in ("imagenet", "none"):
-        weights = absolute(config.backbone.weights)
-        config = replace(config, backbone=replace(config.backbone, weights=weights))
-    job = Job.of(config, [holdings.kit_name(name) for name in names], quorum, timeout)
-    cut = None if config.split == "none" else config.split
-    local = Local.of(config, Policy(cut, labels=True, fewest=fewest))
+    job = DeployedJob.of(config, [kit_name(name) for name in names], quorum, timeout, unmasked)
+    consent = Consent(
+        modules=tuple(plugins.user_targets(identity(job.config)).values()),
+        unmasked=True,
+        cut=None if config.split == "none" else config.split,
+        labels=True,
+        min_people=min_people,
+    )
+    machine = MachineSettings.of(config, consent)
+    pipeline.check_model(config)
     for site in job.sites:  # so that bad data is refused before anything starts
-        holdings.load(local.accept(job.config), site)
+        provenance.warm_start(config, site_data.load(machine.accept(job, site, job.sites), site))
     # More threads than cores make torch many times slower.
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(names)))}
     processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(name: str, role: str) -> None:
-        words, environment = Kit.open(kits / name, role).prepare(local)
+        words, environment = Kit.open(kits / name, role).prepare(machine)
         processes[name] = subprocess.Popen(
             words,
             env=threads | environment | {"TMPDIR": str(folder)},

@@ -4,18 +4,18 @@ from unittest.mock import Mock, PropertyMock
 
 import pytest
 
-from fedad.deploy.messages import Fault
+from fedad.deploy.messages import PeerError
 from fedad.errors import RunError
 
 pytest.importorskip("nvflare")
 
 from nvflare.collab import CollabCallError
 
-from fedad.deploy import engine
+from fedad.deploy import flare_apps
 
 
 def call_a_failing_site(**signal):
-    app, site = engine.ServerApp(), Mock()
+    app, site = flare_apps.ServerApp(), Mock()
     app._abort = Mock()
     type(app._abort).triggered = PropertyMock(**signal)
     site.name = "site-south"
@@ -29,6 +29,6 @@ def test_a_site_that_is_stopped_before_the_server_is_not_lost():
 
 
 def test_otherwise_a_site_that_cannot_be_reached_is_lost(monkeypatch):
-    monkeypatch.setattr(engine, "_SECONDS_TO_STOP", 0)
-    with pytest.raises(Fault, match="cannot be reached"):
+    monkeypatch.setattr(flare_apps, "_SECONDS_TO_STOP", 0)
+    with pytest.raises(PeerError, match="cannot be reached"):
         call_a_failing_site(return_value=False)

@@ -16,11 +16,12 @@ from nvflare.collab.api.exceptions import RunAborted
 
 from fedad.console import console
 from fedad.deploy import package
-from fedad.deploy.coordinator import Coordinator
-from fedad.deploy.job import Job
-from fedad.deploy.local import Local
-from fedad.deploy.messages import Fault
-from fedad.deploy.site import Site
+from fedad.deploy.endpoint import SiteEndpoint
+from fedad.deploy.federation import Deployment
+from fedad.deploy.job import DeployedJob
+from fedad.deploy.kit import Kit
+from fedad.deploy.machine import MachineSettings
+from fedad.deploy.messages import PeerError
 from fedad.errors import FedadError, RunError
 
 _LONGEST_CALL = 30 * 86_400.0
@@ -37,7 +38,8 @@ class SiteApp:
     @collab.init
     def start(self) -> None:
         self._server, self._abort = collab.server, collab.context.abort_signal
-        self._site = Site(_plain(collab.site_name), Local.inherited(), self._exchange)
+        kit = Kit.open(Path(collab.workspace.get_root_dir()), "site")
+        self._site = SiteEndpoint(kit, MachineSettings.inherit(), self._exchange)
 
     @collab.publish
     def answer(self, frame: bytes) -> bytes:
@@ -60,7 +62,7 @@ class SiteApp:
         try:
             return self._server(timeout=self._timeout).exchange(frame)
         except (CollabCallError, RunAborted):
-            raise Fault("the server stopped answering") from None
+            raise PeerError("the server stopped answering") from None
 
 
 class ServerApp:
@@ -81,7 +83,7 @@ class ServerApp:
         run, error, status = None, None, 0
         try:
             job_file = Path(workspace.get_app_config_dir(job_id)) / package.JOB
-            job = msgspec.json.decode(job_file.read_bytes(), type=Job)
+            job = msgspec.json.decode(job_file.read_bytes(), type=DeployedJob)
             channels = {
                 _plain(site.name): partial(self._call, site, job.timeout) for site in collab.clients
             }
@@ -89,8 +91,8 @@ class ServerApp:
                 raise RunError(
                     f"A job starts with all its sites, and {', '.join(missing)} did not."
                 )
-            self._coordinator = Coordinator(job, Local.inherited(), channels)
-            path = self._coordinator.run().path
+            self._deployment = Deployment(job, MachineSettings.inherit(), channels)
+            path = self._deployment.run().path
             run = shutil.copytree(path, folder / path.name).name
         except FedadError as failure:
             error, status = str(failure), failure.exit_status
@@ -105,7 +107,7 @@ class ServerApp:
 
     @collab.publish
     def exchange(self, frame: bytes) -> bytes:
-        return self._coordinator.exchange(_plain(collab.caller), frame)
+        return self._deployment.exchange(_plain(collab.caller), frame)
 
     def _call(self, site: Any, timeout: float, frame: bytes) -> bytes:
         """Wait for as long as the site says that it is working, since a round can take hours.
@@ -121,7 +123,7 @@ class ServerApp:
         try:
             while not wait([call], min(patience, _SECONDS_BETWEEN_CHECKS)).done:
                 if time.monotonic() - heard > timeout:
-                    raise Fault(f"it was silent for {timeout:g} seconds (--timeout)")
+                    raise PeerError(f"it was silent for {timeout:g} seconds (--timeout)")
                 self._silent.add(site.name)
                 with suppress(CollabCallError):
                     if site(timeout=patience).working():
@@ -130,7 +132,7 @@ class ServerApp:
             answer = call.result()
         except (CollabCallError, RunAborted) as error:
             if not self._stopping():
-                raise Fault(f"it cannot be reached ({error})") from None
+                raise PeerError(f"it cannot be reached ({error})") from None
             names = ", ".join(sorted(map(_plain, self._silent)))
             silent = f", while {names} did not answer" if names else ""
             raise RunError(

@@ -1,0 +1,186 @@
+"""What each machine decides for itself, and what a site therefore refuses."""
+
+import os
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from fedad.config import STAGES, Config, load, typed_keys
+from fedad.config.backbone import Stage
+from fedad.config.data import Data, Task
+from fedad.data.tables import column_key
+from fedad.deploy.job import DeployedJob, Refusal
+from fedad.errors import ConfigError
+
+# FLARE starts a process per job, which inherits these settings without the server seeing them.
+VARIABLE = "FEDAD_DEPLOY_MACHINE"
+
+_MACHINE_KEYS = ("device", "output_dir", "cache_dir")
+_SITE_KEYS = ("data", "task", "roles_from")
+# These choose the people and their labels, so a job and its sites must mean the same by them.
+_STUDY_KEYS = ("people", "visits", "description", "groups", "within_days", "min_age")
+_JOB_KEYS = ("features", "categorical", "classes", *_STUDY_KEYS)
+
+
+class Consent(Struct, frozen=True):
+    """What a machine's operator agrees to. A server has only `modules`.
+
+    Attributes:
+        modules: The user's modules that a job may import.
+        sum_with: The exact set of sites whose sum the site is part of. None is its kit's set.
+        unmasked: Whether the server may learn the site's own update and counts.
+        cut: The earliest stage whose activations may be sent.
+        labels: Whether each scan's label may be sent across a cut.
+        min_people: The fewest people that a summary may cover.
+    """
+
+    modules: tuple[str, ...] = ()
+    sum_with: frozenset[str] | None = None
+    unmasked: bool = False
+    cut: Stage | None = None
+    labels: bool = False
+    min_people: int = 3
+
+    def __post_init__(self) -> None:
+        if self.min_people < 1:
+            raise ConfigError("--min-people must be 1 or more")
+
+
+class MachineSettings(Struct, frozen=True):
+    """Relative paths, and the user's modules, are found from `working_dir`."""
+
+    data: Data
+    task: Task
+    device: str
+    output_dir: str
+    cache_dir: str | None
+    roles_from: str | None
+    consent: Consent
+    working_dir: str = field(default_factory=os.getcwd)
+
+    @classmethod
+    def of(cls, config: Config, consent: Consent) -> Self:
+        own = {key: getattr(config, key) for key in (*_MACHINE_KEYS, *_SITE_KEYS)}
+        return cls(**own | {"output_dir": str(Path(config.output_dir).absolute())}, consent=consent)
+
+    @classmethod
+    def typed(cls, overrides: Sequence[str], consent: Consent, *, site: bool) -> Self:
+        """From the command line of a site or of the server."""
+        own = (*_MACHINE_KEYS, *_SITE_KEYS) if site else _MACHINE_KEYS
+        if foreign := sorted(key for key in typed_keys(overrides) if key.split(".")[0] not in own):
+            raise ConfigError(
+                f"{', '.join(foreign)}: this machine sets only {', '.join(own)}. The rest goes "
+                "to `fedad deploy submit`"
+            )
+        if site and "data" not in typed_keys(overrides):
+            raise ConfigError("name the site's data, as in data=table data.table=FILE")
+        return cls.of(load(overrides), consent)
+
+    @classmethod
+    def inherit(cls) -> Self:
+        """In a job's process: read the settings, and go back from the kit to `working_dir`."""
+        settings = msgspec.json.decode(os.environ[VARIABLE], type=cls)
+        os.chdir(settings.working_dir)
+        return settings
+
+    def place(self, config: Config) -> Config:
+        """`config` with this machine's device and folders."""
+        return replace(config, **{key: getattr(self, key) for key in _MACHINE_KEYS})
+
+    def accept(self, job: DeployedJob, site: str, consortium: Sequence[str]) -> Config:
+        """The job as `site` runs it. A job never chooses the files or columns that are read."""
+        job.require_known_code(self.consent.modules)
+        config = job.config
+        objections = [
+            *self._masking_objections(job, site, self.consent.sum_with or frozenset(consortium)),
+            *self._cut_objections(config),
+            *self._feature_objections(config),
+            *self._data_objections(config.data),
+        ]
+        if config.task != self.task:
+            objections.append(f"the site has task={self.task}, and the job task={config.task}")
+        if objections:
+            raise Refusal("; ".join(objections))
+        data = replace(
+            self.data,
+            features=config.data.features if config.backbone.reads_table else (),
+            categorical=config.data.categorical if config.backbone.reads_table else (),
+            classes=config.data.classes or self.data.classes,
+        )
+        return replace(self.place(config), data=data, roles_from=self.roles_from)
+
+    def _masking_objections(
+        self, job: DeployedJob, site: str, own_set: frozenset[str]
+    ) -> Iterator[str]:
+        """Training is repeatable, so sums with and without a site differ by just its update."""
+        if self.consent.unmasked:
+            return
+        needs = [*job.unmasked]
+        if job.config.test_site == site:
+            needs.append(f"test_site={site}")
+        elif job.masked and len(job.trainers) == 1:
+            needs.append("a single training site")
+        if needs:
+            yield (
+                f"with {' and '.join(needs)} the server learns this site's own values, which "
+                "needs the site's --allow-unmasked"
+            )
+        elif set(job.sites) != own_set:
+            yield (
+                f"it is summed with exactly {', '.join(sorted(own_set))}. Another set needs the "
+                f"site's --sum-with {','.join(job.sites)}"
+            )
+
+    def _cut_objections(self, job: Config) -> Iterator[str]:
+        cut = self.consent.cut
+        if job.split != "none":
+            if cut is None or STAGES.index(job.split) < STAGES.index(cut):
+                yield f"split={job.split} needs the site's --allow-cut {job.split}"
+            if not job.u_shaped and not self.consent.labels:
+                yield "u_shaped=false needs the site's --allow-labels"
+
+    def _feature_objections(self, job: Config) -> Iterator[str]:
+        for name in job.data.features if job.backbone.reads_table else ():
+            if not _covered(name, self.data.features):
+                yield f"the site's data.features does not offer {name}"
+            elif _covered(name, self.data.categorical) != _covered(name, job.data.categorical):
+                yield f"only one of the site and the job lists {name} in data.categorical"
+
+    def _data_objections(self, wanted: Data) -> Iterator[str]:
+        own = self.data
+        if (own.name == "demo") != (wanted.name == "demo"):
+            yield f"the site has data={own.name}, and the job data={wanted.name}"
+            return
+        for key in _STUDY_KEYS:
+            values = getattr(own, key), getattr(wanted, key)
+            if values[0] != values[1] and (own.name == wanted.name or None not in values):
+                yield f"the site and the job differ in data.{key}"
+        offered = set(map(str.casefold, own.class_names))
+        for name in wanted.class_names:
+            if offered and name.casefold() not in offered:
+                yield f"the site's data.classes does not offer {name}"
+
+
+def _covered(name: str, listed: Sequence[str]) -> bool:
+    """A job's pattern could reach further than the site's, so it must be the very same."""
+    if any(sign in name for sign in "*?["):
+        return name in listed
+    return any(
+        column_key(name) == column_key(one)
+        if not any(sign in one for sign in "*?[")
+        else fnmatchcase(name.casefold(), one.casefold())
+        for one in listed
+    )
+
+
+def unshared(overrides: Sequence[str]) -> list[str]:
+    """The keys typed for a job that have no effect on its machines."""
+    shared = tuple(f"data.{key}" for key in _JOB_KEYS)
+    typed = typed_keys(overrides)
+    own = (key for key in typed if key.startswith(("data.", "device", "cache_dir")))
+    return sorted(key for key in own if not key.startswith(shared))
