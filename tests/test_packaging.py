@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -5,19 +6,33 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from fedad.results.run import Run
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_wheel_trains_from_another_folder(tmp_path):
-    # `build` makes the wheel from the sdist, so this covers both.
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    site = tmp_path / "site"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
-        packed = set(wheel.namelist())
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder with the installed wheels of fedad and of the example package."""
+    wheels, site = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("site")
+    # `build` makes fedad's wheel from the sdist, so this covers both.
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", wheels]
+    for project in ([ROOT], ["--wheel", ROOT / "examples"]):
+        subprocess.run([*build, *project], check=True, capture_output=True)
+    for file in wheels.glob("*.whl"):
+        with zipfile.ZipFile(file) as wheel:
+            wheel.extractall(site)
+    return site
+
+
+def test_the_wheel_trains_from_another_folder(site, tmp_path):
+    packed = {str(path.relative_to(site)) for path in site.rglob("*")}
     expected = [f"fedad/{path.relative_to(ROOT)}" for path in ROOT.glob("conf/**/*.yaml")]
     for path in ROOT.glob("src/fedad/**/*.*"):
         expected += [] if path.suffix == ".pyc" else [str(path.relative_to(ROOT / "src"))]
@@ -36,6 +51,45 @@ def test_the_wheel_trains_from_another_folder(tmp_path):
         text=True,
     )
     assert done.stdout.endswith(f"{site / 'fedad' / 'conf'} finished\n"), done.stderr
+
+
+@pytest.mark.deploy
+def test_the_example_package_runs_in_simulation_and_across_sites(site, tmp_path):
+    pytest.importorskip("nvflare")
+    random = np.random.default_rng(0)
+    for number in range(66):
+        image = tmp_path / "scans" / "ab"[number // 2 % 2] / f"{number}.png"
+        image.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 255, (32, 32), np.uint8)).save(image)
+        about = {"patient": f"p{number}", "diagnosis": "xy"[number % 2], "quality": number}
+        image.with_suffix(".json").write_text(json.dumps(about))
+    settings = [
+        *("data._target_=my_lab.source.sidecars", "data.root=scans", "data.min_quality=6"),
+        *("backbone._target_=my_lab.network.small_cnn", "backbone.width=4"),
+        *("agg._target_=my_lab.aggregator.ClippedUpdates", "agg.radius=0.001"),
+        *("loss._target_=my_lab.loss.focal", "loss.gamma=1"),
+        *("partition=site", "image_size=32", "rounds=2", "precision=fp32", "device=cpu"),
+    ]
+    # A network with nothing but loopback, where the system lets us make one.
+    private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.call([*private, "true"]):
+        private = []
+    models = []
+    for command in (["train"], ["deploy", "trial"]):
+        done = subprocess.run(
+            [*private, sys.executable, "-m", "fedad", *command, *settings, f"output_dir={command[0]}"],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        [found] = Run.find(tmp_path / command[0])
+        assert found.result["data"]["people"] == 60
+        assert found.history["train_loss"][0] < 0.55  # cross-entropy would be about 0.69
+        models.append(load_file(found.path / "model.safetensors"))
+    assert found.result["masked"]
+    torch.testing.assert_close(*models, rtol=0, atol=1e-5)
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ class MachineSettings(Struct, frozen=True):
                 f"{', '.join(foreign)}: this machine sets only {', '.join(own)}. The rest goes "
                 "to `fedad deploy submit`"
             )
-        if site and "data" not in typed_keys(overrides):
+        if site and typed_keys(overrides).isdisjoint({"data", "data._target_"}):
             raise ConfigError("name the site's data, as in data=table data.table=FILE")
         return cls.of(load(overrides), consent)
 

@@ -1,0 +1,1 @@
+"""What a lab might add to fedad, in a package of its own."""
