@@ -102,7 +102,8 @@ def main() -> None:
     print("\nA million values from each of six sites")
     for name, (seconds, size, error) in {"Masks": ours, "TenSEAL": theirs}.items():
         print(f"  {name:8} {seconds:6.3f} s  {size / 1e6:5.1f} MB a site  error {error:.0e}")
-    print(f"  Masks take {ours[0] / theirs[0]:.1%} of the time, {ours[1] / theirs[1]:.1%} of the bytes")
+    time_share, byte_share = ours[0] / theirs[0], ours[1] / theirs[1]
+    print(f"  Masks take {time_share:.1%} of the time and {byte_share:.1%} of the bytes")
     print(f"A round of ResNet-18 on {scans} synthetic scans takes {one_round:.1f} s")
     print(f"  Masks add {added:.2f} s, or {added / one_round:.1%}")
 

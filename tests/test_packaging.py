@@ -77,7 +77,15 @@ def test_the_example_package_runs_in_simulation_and_across_sites(site, tmp_path)
     models = []
     for command in (["train"], ["deploy", "trial"]):
         done = subprocess.run(
-            [*private, sys.executable, "-m", "fedad", *command, *settings, f"output_dir={command[0]}"],
+            [
+                *private,
+                sys.executable,
+                "-m",
+                "fedad",
+                *command,
+                *settings,
+                f"output_dir={command[0]}",
+            ],
             cwd=tmp_path,
             env=os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"},
             capture_output=True,

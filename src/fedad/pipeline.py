@@ -43,6 +43,7 @@ class Federation(Protocol):
     folder: Path
     clients: tuple[str, ...]
     objective: AnyObjective
+    self_contained: bool  # whether the model's file must hold its frozen layers too
 
     def hardware(self) -> Hardware: ...
 
@@ -79,7 +80,9 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     started = time.perf_counter()
     check_model(config)
     dataset = dataset or datasets.load(config)
-    config = msgspec.structs.replace(config, data=sources.resolved(config.data, dataset.manifest))
+    config = msgspec.structs.replace(
+        config, data=sources.resolved(config.data, dataset.manifest.features)
+    )
     finished = execute(config, Simulation(config, dataset, audit), started)
     provenance.remember_people(config, finished)
     say(describe(finished))
@@ -140,7 +143,8 @@ def _train(
     details = msgspec.to_builtins(driver.objective) | {"table": msgspec.to_builtins(driver.encoder)}
     if driver.recipe.is_closed_form:
         details["head_settings"] = head_settings(driver.recipe.model.backbone)
-    model_io.save(federation.folder, driver.model.network, trained, federation.clients, details)
+    network, whole = driver.model.network, federation.self_contained
+    model_io.save(federation.folder, network, trained, federation.clients, details, whole)
     return provenance.outcome_facts(history, best.round)
 
 

@@ -33,6 +33,8 @@ _BORROWED_MODELS = Note(
 class Simulation:
     """The `Federation` of `fedad train`. An audit's name marks the run as no result."""
 
+    self_contained = False
+
     def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
         self.config, self.dataset, self.audit = config, dataset, audit
         self.clients = dataset.cohort.training_clients

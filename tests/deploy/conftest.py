@@ -177,7 +177,8 @@ def assert_same_run():
             if described.pop("frozen", None):  # a simulation only refers to its frozen layers
                 weights = {name: weights[name] for name in expected}
             torch.testing.assert_close(weights, expected, rtol=rtol, atol=atol)
-            assert _flat(details) == pytest.approx(_flat(described), rel=1e-12)
+            same = _rounded if deployed.result["masked"] else dict
+            assert same(details) == same(described)
         for column in ("train_loss", "val_loss", "val_accuracy", "bytes_sent"):
             expected = pytest.approx(simulated.history[column].tolist(), rel=1e-4)
             assert deployed.history[column].tolist() == expected
@@ -187,7 +188,6 @@ def assert_same_run():
     return compare
 
 
-def _flat(value):
-    if isinstance(value, dict):
-        value = sorted(value.items())
-    return [x for part in value for x in _flat(part)] if isinstance(value, list | tuple) else [value]
+def _rounded(details):
+    """An exact sum of three numbers can differ in the last bit from one added in turn."""
+    return json.loads(json.dumps(details), parse_float=lambda text: f"{float(text):.11e}")

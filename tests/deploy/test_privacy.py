@@ -109,7 +109,7 @@ def test_a_server_that_changes_the_protocol_gets_no_sum(consortium, kind, change
 
 def test_a_site_fixes_the_set_that_it_is_summed_with(consortium):
     consortium.members, consortium.consent = THREE, Consent()
-    with pytest.raises(RunError, match="exactly east, north, south.*--sum-with north,south"):
+    with pytest.raises(RunError, match=r"exactly east, north, south.*--sum-with north,south"):
         consortium.run(TABLE_ONLY)
     consortium.consent = Consent(sum_with=frozenset(consortium.sites))
     assert consortium.run(TABLE_ONLY).result["masked"]
@@ -193,12 +193,18 @@ def test_u_shaped_gradients_reveal_labels_as_the_manual_warns(consortium):
     settings = ["split=stage3", "rounds=1", "data.classes=[CN,AD]", "backbone.reads_table=false"]
     consortium.sites = ("south", "east")
     consortium.run(*settings, "u_shaped=false")
-    labels = [sent["targets"] for _, sent in consortium.answers("Exchange", "south") if "targets" in sent]
+    labels = [
+        sent["targets"] for _, sent in consortium.answers("Exchange", "south") if "targets" in sent
+    ]
 
     consortium.sent.clear()
     consortium.run(*settings)
     head = consortium.requests("Train")[-1][1]["weights/head.image.1.weight"]
-    gradients = [sent for header, sent in consortium.answers("Exchange", "south") if header["step"] == "backward"]
+    gradients = [
+        sent
+        for header, sent in consortium.answers("Exchange", "south")
+        if header["step"] == "backward"
+    ]
     guesses = [sent["packet/features"] @ (head[1] - head[0]) < 0 for sent in gradients]
     assert np.concatenate(guesses).tolist() == np.concatenate(labels).tolist()
 
@@ -220,7 +226,12 @@ def test_a_site_refuses_before_it_says_anything(consortium, consent, own, job, r
     consortium.consent, consortium.own = consent, dict.fromkeys(consortium.sites, own)
     with pytest.raises(RunError, match=f"north: it refuses the job: .*{reason}.*\n  south: "):
         consortium.run(*job)
-    assert {header["type"] for header, _ in consortium.answers()} <= {"Offer", "Plain", "Masked", "Failure"}
+    assert {header["type"] for header, _ in consortium.answers()} <= {
+        "Offer",
+        "Plain",
+        "Masked",
+        "Failure",
+    }
     assert not consortium.requests("Describe")
 
 
@@ -280,7 +291,9 @@ def test_a_small_site_reports_no_counts(consortium, hospitals, tmp_path, job):
     counts = [sent for _, sent in consortium.answers(site="south") if "confusion" in sent]
     assert counts
     assert not any(tensor.any() for sent in counts for tensor in sent.values())
-    assert not any(header["step"] == "infer" for header, _ in consortium.answers("Exchange", "south"))
+    assert not any(
+        header["step"] == "infer" for header, _ in consortium.answers("Exchange", "south")
+    )
     assert list(run.result["sites"]) == ["north"]
     assert "Site south has too few test people to report on them." in run.result["notes"]
 

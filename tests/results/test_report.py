@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from fedad import cli
 from fedad.errors import RunError
+from fedad.results import metrics
 from fedad.results.recorder import record
 from fedad.results.report import report
 from fedad.results.report.table import Estimate, ReportTable, Spread, latex
@@ -127,7 +128,11 @@ def test_a_deployed_run_is_shown_and_never_paired(write):
     simulated = write()
     facts = {key: simulated.result[key] for key in ("classes", "majority", "data")}
     with record(write.folder / "sites", simulated.config, None, facts | {"deployed": True}) as run:
-        run.finish_counts({"A": [[3, 1, 0], [0, 2, 0], [1, 0, 3]]}, {"A": 0.9}, {})
+        confusion = [[3, 1, 0], [0, 2, 0], [1, 0, 3]]  # all that release 0.1.0 got from sites
+        test = metrics.from_confusion(confusion)
+        scores = {"people": None, "scans": 10, "test": test, "intervals": dict.fromkeys(test)}
+        baseline = simulated.result["baseline"]
+        run.finish_scored(scores | {"confusion": confusion, "baseline": baseline}, {})
     tables = report(write.folder).tables
     row = next(t for n, t in tables.items() if "results" in n and "Notes" in t).iloc[0]
     assert row["Notes"] == "deployed"

@@ -117,18 +117,6 @@ def test_an_unknown_format_is_refused(write):
     assert "unreadable" in repr(Run(path.parent))
 
 
-def test_counts_from_sites_give_pooled_scores(tmp_path):
-    with record(tmp_path, {}, None, FACTS | {"deployed": True}) as recorder:
-        counts = {"A": [[3, 1], [2, 4]], "B": [[5, 0], [0, 0]]}
-        recorder.finish_counts(counts, {"A": 0.8, "B": None}, {"best_round": 1, "rounds": 2})
-    run = Run(tmp_path)
-    assert run.result["confusion"] == [[8, 1], [2, 4]]
-    assert (run.result["test"]["accuracy"], run.result["test"]["auc"]) == (0.8, None)
-    assert run.result["sites"]["A"]["test"]["auc"] == 0.8
-    assert run.predictions is None
-    assert "Deployed" in describe(run)
-
-
 def test_tensorboard_gets_each_round_once_across_a_resume(tmp_path):
     loader = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader")
     rows = [{"round": n, "val_loss": n / 4, "val_auc": None} for n in (1, 2, 3)]

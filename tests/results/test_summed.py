@@ -11,7 +11,9 @@ def predictions(seed, people, classes, signal, spread=1.0):
     """Three sites with different mixes of classes, which the model knows. Some have three scans."""
     random, names = np.random.default_rng(seed), list("abc"[:classes])
     site = np.arange(people) % 3
-    label = np.where(random.random(people) < 0.4, site % classes, random.integers(classes, size=people))
+    label = np.where(
+        random.random(people) < 0.4, site % classes, random.integers(classes, size=people)
+    )
     logits = random.normal(size=(people, classes)) + np.eye(classes)[site % classes]
     logits += signal * np.eye(classes)[label]
     rows = np.repeat(np.arange(people), random.choice([1, 3], people))
@@ -33,7 +35,9 @@ def from_sums(result, table):
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     seeds, make = iter(range(100, 10**6)), np.random.default_rng
-    monkeypatch.setattr(np.random, "default_rng", lambda s=None: make(next(seeds) if s is None else s))
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda s=None: make(next(seeds) if s is None else s)
+    )
 
 
 @pytest.mark.parametrize(("classes", "spread"), [(2, 1), (3, 1), (2, 1e-4), (3, 4)])

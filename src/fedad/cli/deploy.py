@@ -97,7 +97,9 @@ def _trial(options: argparse.Namespace, overrides: list[str]) -> None:
     from fedad.deploy.job import configure
     from fedad.deploy.trial import trial
 
-    trial(configure(overrides), options.quorum, options.timeout, options.unmasked, options.min_people)
+    trial(
+        configure(overrides), options.quorum, options.timeout, options.unmasked, options.min_people
+    )
 
 
 def _provision(options: argparse.Namespace, overrides: list[str]) -> None:

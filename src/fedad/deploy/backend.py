@@ -67,19 +67,21 @@ class RemoteBackend:
         # Without a lost site's last counts, the validation loss would jump, and early stopping
         # would take that for the model's doing.
         remember = "val" if isinstance(request, Evaluate) and request.role == "val" else None
+        drawn = list(request.seeds if isinstance(request, Train) else self.sites.present)
+        idle = [site for site in self.sites.present if site not in drawn]
         if not self.sessions:
-            return self.sites.total(request, tensors, remember=remember)
+            return self.sites.total(request, tensors, remember=remember, idle=idle)
 
         halves = list(dict.fromkeys(session.half for session in self.sessions.values()))
         for half in halves:
             half.open(request, tensors)
-        first = request.seeds if isinstance(request, Train) else ()
         total = self.sites.total(
             request,
             {n: t for n, t in tensors.items() if n.partition("/")[2] not in self._server_side},
             turn=lambda site: self.sessions[site].turn(request),
-            order=list(dict.fromkeys([*first, *self.sites.present])) if self._shared else None,
+            order=drawn + idle if self._shared else None,
             remember=remember,
+            idle=idle,
         )
         for half in halves:
             own = half.close()

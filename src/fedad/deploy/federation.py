@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from fedad import pipeline, provenance
 from fedad.console import say
+from fedad.data import sources
 from fedad.data.sources import labels
 from fedad.deploy import messages as m
 from fedad.deploy.backend import RemoteBackend
@@ -23,6 +24,7 @@ from fedad.deploy.machine import MachineSettings
 from fedad.deploy.site_group import SiteGroup, SitesLost
 from fedad.deploy.site_job import SET_NAMES, copy_checkpoints
 from fedad.errors import ConfigError, DataError, RunError
+from fedad.models import weights
 from fedad.models.settings import without_weights
 from fedad.models.tensors import Tensors, prefixed
 from fedad.notes import Note
@@ -82,14 +84,18 @@ class Deployment:
         return run
 
     def _go_on_without(self, loss: SitesLost) -> None:
-        """Branch off another run from the last finished round. The complete run can still resume."""
+        """Branch off another run from the last finished round. The complete one can resume."""
         sites, history = self.sites, Run(self.folder).history
         left = len(sites.present) - len(loss.accounts)
         if left < self.job.quorum:
-            needs = f"The run needs {self.job.quorum} of its {len(self.job.sites)} sites (--quorum)."
+            needs = (
+                f"The run needs {self.job.quorum} of its {len(self.job.sites)} sites (--quorum)."
+            )
             raise RunError(f"{loss} {needs}") from None
         sites.lost |= loss.accounts
-        self._absent_from |= dict.fromkeys(loss.accounts, 1 if history is None else len(history) + 1)
+        self._absent_from |= dict.fromkeys(
+            loss.accounts, 1 if history is None else len(history) + 1
+        )
         say(
             f"{' '.join(loss.accounts.values())} Going on with {left} of {len(self.job.sites)} "
             "sites, as another run."
@@ -122,6 +128,7 @@ class Deployment:
             raise DataError.listing("The sites' data cannot be used together", problems)
         self._notes = sites.names("notes")
         self._vocabulary = self._categories() if config.backbone.reads_table else {}
+        self.config = replace(config, data=sources.resolved(config.data, self._vocabulary))
         self.folder = self._locate()
 
     def _classes(self) -> tuple[str, ...]:
@@ -152,14 +159,14 @@ class Deployment:
             if not count:
                 yield f"Nobody in training has the label {name}. Choose labels with data.classes"
         for role, name in SET_NAMES.items():
+            consented = role == "test" and self.config.test_site is not None
             if counts[f"people/{role}"] < (min_people if self.job.masked else 1):
                 yield f"The {name} set is smaller than the sites' --min-people"
-            elif self.job.masked and counts[f"sites/{role}"] == 1:
-                if role == "val" or self.config.test_site is None:
-                    yield (
-                        f"Only one site reports on {name} people, so the sum would be its own "
-                        "counts. That needs --unmasked"
-                    )
+            elif self.job.masked and counts[f"sites/{role}"] == 1 and not consented:
+                yield (
+                    f"Only one site reports on {name} people, so the sum would be its own counts. "
+                    "That needs --unmasked"
+                )
         if twins := sum(n for h, n in self._hashes.items() if h.startswith("rows ") and n > 1):
             yield f"{twins} of the sites read the same rows"
 
@@ -193,7 +200,9 @@ class Deployment:
         for account in self.sites.lost.values():
             rest = "The run went on without it, and the test scores leave it out."
             notes.append(Note(f"{account} {rest}", important=True))
+        from_file = str(weights.identify(self.config.backbone)).startswith("sha256:")
         return {
+            **({"warm_start": {"people": 0, "known": False}} if from_file else {}),
             "deployed": True,
             "masked": self.job.masked,
             "identity": provenance.run_identity(self.config, self._key(), len(self.clients)),
@@ -203,6 +212,7 @@ class Deployment:
             "data": {
                 "id": self._digest("rows"),
                 "test_id": digest(self._digest("test_id"), sorted(self.sites.lost)),
+                "key": self._key(),
                 "features": self._digest("features"),
                 "people": counts["people"],
                 "scans": counts["scans"],

@@ -76,7 +76,9 @@ class DeployedJob(Struct, frozen=True):
             cache_dir=None,
         )
         if objects := plugins.unimportable(identity(shared)):
-            raise ConfigError(f"{', '.join(objects)}: a job needs code in a module that sites import")
+            raise ConfigError(
+                f"{', '.join(objects)}: a job needs code in a module that sites import"
+            )
         why = tuple(reason for reason, holds in reasons.items() if holds)
         return cls(shared, tuple(sites), quorum, timeout, why, _code_digest(shared))
 
@@ -91,7 +93,9 @@ class DeployedJob(Struct, frozen=True):
     def require_known_code(self, allow: Collection[str]) -> None:
         """Refuse code that this machine has not allowed, before importing it, or that differs."""
         if self.version != __version__:
-            raise Refusal(f"the job is for fedad {self.version}, and this machine has {__version__}")
+            raise Refusal(
+                f"the job is for fedad {self.version}, and this machine has {__version__}"
+            )
         try:
             plugins.require_allowed(identity(self.config), allow)
         except ConfigError as error:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from fedad.config import STAGES, Config, load, typed_keys
 from fedad.config.backbone import Stage
 from fedad.config.data import Data, Task
-from fedad.data.tables import column_key
+from fedad.data.feature_columns import is_pattern, matches
 from fedad.deploy.job import DeployedJob, Refusal
 from fedad.errors import ConfigError
 
@@ -168,14 +167,7 @@ class MachineSettings(Struct, frozen=True):
 
 def _covered(name: str, listed: Sequence[str]) -> bool:
     """A job's pattern could reach further than the site's, so it must be the very same."""
-    if any(sign in name for sign in "*?["):
-        return name in listed
-    return any(
-        column_key(name) == column_key(one)
-        if not any(sign in one for sign in "*?[")
-        else fnmatchcase(name.casefold(), one.casefold())
-        for one in listed
-    )
+    return name in listed if is_pattern(name) else any(matches(one, name) for one in listed)
 
 
 def unshared(overrides: Sequence[str]) -> list[str]:

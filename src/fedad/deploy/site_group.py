@@ -1,7 +1,7 @@
 """The sites of a job as the server reaches them: one request to all, and one sum back."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -72,12 +72,14 @@ class SiteGroup:
         turn: Turn = nullcontext,
         order: Sequence[str] | None = None,
         remember: Hashable = None,
+        idle: Collection[str] = (),
     ) -> Sums:
         """The sum of the sites' answers.
 
         Args:
             order: Call these sites one after another, rather than all at once.
             remember: Under this key, a site's last answer stands in for it once it is lost.
+            idle: The sites whose answers may lack tensors, since they have nothing to do.
         """
         number, kind = next(self._numbers), m.Masked if self.job.masked else m.Plain
 
@@ -97,7 +99,7 @@ class SiteGroup:
             total = self._masked_sum(sites, answers)
         else:
             own = {site: answer[1] for site, answer in answers(sites, {})}
-            total = self._plain_sum(type(request), own, remember)
+            total = self._plain_sum(type(request), own, remember, idle)
         return {name: place(tensor, self.device) for name, tensor in total.items()}
 
     def _masked_sum(
@@ -113,9 +115,11 @@ class SiteGroup:
                     raise self._loss({site: str(error)}) from None
         return running.result()
 
-    def _plain_sum(self, kind: type, answers: dict[str, Sums], remember: Hashable) -> Sums:
+    def _plain_sum(
+        self, kind: type, answers: dict[str, Sums], remember: Hashable, idle: Collection[str]
+    ) -> Sums:
         """Where answers differ in form, most sites are right, and in a tie the last request's."""
-        layouts = {site: layout_of(answer) for site, answer in answers.items() if answer}
+        layouts = {site: layout_of(answer) for site, answer in answers.items() if site not in idle}
         if candidates := list(layouts.values()):
             earlier = self._layouts.get(kind)
             due = max(candidates, key=lambda one: (candidates.count(one), one == earlier))

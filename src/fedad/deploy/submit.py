@@ -27,7 +27,9 @@ _SECONDS_TO_LOG_IN = 60
 _RESUME = "repeat the command to resume from the last finished round."
 
 
-def submit(kit: Kit, job: DeployedJob, output_dir: Path, watch: Callable[[], None] = lambda: None) -> Run:
+def submit(
+    kit: Kit, job: DeployedJob, output_dir: Path, watch: Callable[[], None] = lambda: None
+) -> Run:
     """Run a job, or follow it if it is running already. `watch` can stop the wait by raising."""
     with _session(kit) as session, tempfile.TemporaryDirectory() as scratch:
         job_id = _running(session, job)

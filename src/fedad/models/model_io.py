@@ -44,10 +44,24 @@ def save(
         details["frozen"] = _refer_to(frozen, network, folder)
     rest = {name: tensor for name, tensor in tensors.of(network).items() if name not in frozen}
     for client, trained in models.items():
-        # Numbered, since a client's name is the user's text and may not be a valid file name.
-        name = _GLOBAL if client is None else f"clients/{clients.index(client) + 1}.safetensors"
+        name = _GLOBAL if client is None else _client_file(client, clients)
         whole = rest | trained if client is None or None not in models else trained
         tensors.write(folder / name, whole, details | {"client": client})
+
+
+def save_personal(
+    folder: Path,
+    network: Network,
+    client: str,
+    own: Tensors,
+    clients: Sequence[str],
+    details: Mapping[str, Any],
+) -> None:
+    """Store a client's file as `save` would beside a self-contained global model."""
+    sizes = {"outputs": network.outputs, "table_width": network.table_width}
+    tensors.write(
+        folder / _client_file(client, clients), own, {**details, **sizes, "client": client}
+    )
 
 
 def load(folder: Path, settings: ModelSettings, client: str | None = None) -> StoredModel:
@@ -133,6 +147,11 @@ def _sizes_of_format_1(
 
 def _shapes(named: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in named.items()}
+
+
+def _client_file(client: str, clients: Sequence[str]) -> str:
+    """Numbered, since a client's name is the user's text and may not be a valid file name."""
+    return f"clients/{clients.index(client) + 1}.safetensors"
 
 
 def _client_files(folder: Path) -> list[Path]:

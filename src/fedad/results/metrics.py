@@ -69,9 +69,9 @@ def measure(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamples)
     draws = from_counts(counts, extra, np.bincount(labels, minlength=classes))
 
     actual = counts.sum(axis=1)
-    total, codes = actual.sum(axis=0), _positives(classes)
+    total, codes = actual.sum(axis=0), positives(classes)
     areas = {code: _areas(labels == code, probabilities[:, code], weights) for code in codes}
-    parts = _split(np.bincount(labels, minlength=classes)[codes])
+    parts = unseen_shares(np.bincount(labels, minlength=classes)[codes])
     means = np.zeros((2, 2, weights.shape[1]))
     for code, part in zip(codes, parts, strict=True):
         (auc, auprc), own = areas[code], actual[code]
@@ -93,7 +93,7 @@ def from_counts(counts: np.ndarray, extra: np.ndarray, sizes: np.ndarray | None 
     right = np.einsum("ccr->cr", counts)
     actual, predicted = counts.sum(axis=1), counts.sum(axis=0)
     total = actual.sum(axis=0)
-    parts = _split(actual.mean(axis=1) if sizes is None else sizes)
+    parts = unseen_shares(actual.mean(axis=1) if sizes is None else sizes)
 
     def f1(code: int, extra: np.ndarray) -> np.ndarray:
         jaccard = share(right[code], actual[code] + predicted[code] - right[code], extra)
@@ -122,7 +122,7 @@ def from_counts(counts: np.ndarray, extra: np.ndarray, sizes: np.ndarray | None 
 
 def calibration(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamples) -> Draws:
     """Logistic regressions of each class on the logit of its probability, and their mean."""
-    draws, codes = {}, _positives(probabilities.shape[1])
+    draws, codes = {}, positives(probabilities.shape[1])
     people = np.bincount(labels, 1 / resamples.scans, minlength=probabilities.shape[1])
     for code in codes:
         stated = np.clip(probabilities[:, code], _CLIP, 1 - _CLIP)
@@ -159,7 +159,7 @@ def within_sums(
 ) -> np.ndarray:
     """The terms of `within`, which add up over strata: (positive classes, 4, resamples)."""
     classes, predicted = probabilities.shape[1], probabilities.argmax(axis=1)
-    codes = _positives(classes)
+    codes = positives(classes)
     sums = np.zeros((len(codes), 4, weights.shape[1]))
     for stratum in np.unique(strata):
         rows = np.flatnonzero(strata == stratum)
@@ -185,14 +185,16 @@ def within_from_sums(sums: np.ndarray, classes: int, extra: np.ndarray) -> Draws
     if not len(sums):
         return dict.fromkeys(("auc", "balanced_accuracy"), np.full((2, len(extra)), np.nan))
     auc, youden = np.zeros((2, 2, len(extra)))
-    for (area, index, weight, rarer), part in zip(sums, _split(sums[:, 3].mean(1)), strict=True):
+    for (area, index, weight, rarer), part in zip(
+        sums, unseen_shares(sums[:, 3].mean(1)), strict=True
+    ):
         auc += share(area / weight * rarer, rarer, extra * part) / len(sums)
         halfway = share((1 + index / weight) * rarer, 2 * rarer, extra * part)
         youden += (2 * halfway - 1) / len(sums)
     return {"auc": auc, "balanced_accuracy": np.maximum((1 + (classes - 1) * youden) / classes, 0)}
 
 
-def _positives(classes: int) -> list[int]:
+def positives(classes: int) -> list[int]:
     """The classes that are set against the rest. Of two, both would give the same area."""
     return [1] if classes == 2 else list(range(classes))
 
@@ -203,7 +205,7 @@ def _extra(labels: np.ndarray, resamples: Resamples) -> np.ndarray:
     return resamples.extra * scans.max(initial=1)
 
 
-def _split(sizes: np.ndarray) -> np.ndarray:
+def unseen_shares(sizes: np.ndarray) -> np.ndarray:
     """How a mean over classes shares the one unseen person: most goes to the smallest class."""
     parts = 1 / np.maximum(sizes, 1e-9) ** 2
     return parts / parts.sum()

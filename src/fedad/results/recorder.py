@@ -11,11 +11,10 @@ import msgspec
 import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
-from numpy.typing import ArrayLike
 
 from fedad.errors import FedadError, RunError
 from fedad.files import atomic
-from fedad.results import metrics, schema
+from fedad.results import schema
 from fedad.results.estimates import Predictions, estimate
 from fedad.results.events import Events
 from fedad.results.scorers import Scorer, scorer_for
@@ -112,23 +111,9 @@ class Recorder:
             write_table(self.folder / "cross_site.csv", _cross_scores(scorer, cross_site))
         self._store("finished")
 
-    def finish_counts(
-        self, confusions: Mapping[str, ArrayLike], aucs: Mapping[str, float | None], facts: Facts
-    ) -> None:
-        """Finish from each site's counts. Without rows there is no interval and no pooled AUC."""
-        self._result |= facts
-
-        def assess(matrix: ArrayLike, auc: float | None) -> dict[str, Any]:
-            test = metrics.from_confusion(matrix) | {"auc": auc}
-            scans = int(np.sum(matrix))
-            return {"people": None, "scans": scans, "test": test, "intervals": dict.fromkeys(test)}
-
-        sites = {name: assess(matrix, aucs[name]) for name, matrix in confusions.items()}
-        pooled = np.sum([np.asarray(matrix) for matrix in confusions.values()], axis=0)
-        truth = np.repeat(np.arange(len(pooled)), pooled.sum(axis=1))
-        self._result |= assess(pooled, None) | {"clients": sites, "sites": sites}
-        self._result["baseline"] = scorer_for(self._result).baseline(truth, None)
-        self._result["confusion"] = pooled.tolist()
+    def finish_scored(self, scores: Facts, facts: Facts) -> None:
+        """Mark the run as finished, with the scores of predictions that stay at their sites."""
+        self._result |= {**facts, **scores}
         self._store("finished")
 
     def _stop(self, error: BaseException) -> None:

@@ -97,6 +97,7 @@ class Result(Assessment, Outcome, total=False):
     note_details: list[StoredNote]
     audit: str
     deployed: bool
+    masked: bool  # whether the server saw only sums over the sites
     absent: dict[str, list[int]]
 
     identity: str  # a hash of the settings and the data

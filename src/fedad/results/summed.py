@@ -99,7 +99,8 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
         "people": people,
         "scans": int(sizes.sum()),
         **main.stored(),
-        "within": within.stored() | {"by": "site" if sites > 1 else "", "p": chance_p(scorer, within)},
+        "within": within.stored()
+        | {"by": "site" if sites > 1 else "", "p": chance_p(scorer, within)},
         "per_class": {name: main.stored(f"/{code}") for code, name in enumerate(classes)},
         "baseline": scorer.baseline(np.repeat(range(len(classes)), sizes), None),
         "confusion": confusion.tolist(),
@@ -156,7 +157,9 @@ def _measure(total: Arrays, sizes: np.ndarray, columns: slice, extra: np.ndarray
 
 def _average_precision(histograms: np.ndarray, classes: int) -> dict[str, float]:
     found = {}
-    for code, (others, members) in zip(metrics.positives(classes), histograms[..., ::-1], strict=True):
+    for code, (others, members) in zip(
+        metrics.positives(classes), histograms[..., ::-1], strict=True
+    ):
         precision = members.cumsum() / (members + others).cumsum().clip(1)
         defined = members.any() and others.any()
         found[f"auprc/{code}"] = float(precision @ members / members.sum()) if defined else math.nan

@@ -209,5 +209,9 @@ class Site:
             self.link.begin(client)
 
 
-def diverged(how: str) -> RunError:
-    return RunError(f"Training diverged: {how}. Try a lower lr, or precision=fp32.")
+class Diverged(RunError):
+    """Its message names no person, so a deployed site may send it to the server."""
+
+
+def diverged(how: str) -> Diverged:
+    return Diverged(f"Training diverged: {how}. Try a lower lr, or precision=fp32.")

@@ -4,6 +4,7 @@ A built-in source is a module with `read(data, task) -> Listing` and `BARRED`, t
 must not be features, each with the reason. `custom.py` calls the user's own.
 """
 
+from collections.abc import Iterable
 from importlib import import_module
 
 from msgspec.structs import asdict, replace
@@ -52,10 +53,10 @@ def read(
     return assemble(source.read(data, task), data, task, barred, partial)
 
 
-def resolved(data: Data, manifest: Manifest) -> Data:
+def resolved(data: Data, columns: Iterable[str]) -> Data:
     """The settings as a run stores them, with the columns that were read in place of patterns."""
     data = replace(data, many_classes=True)
-    if not (features := tuple(manifest.features)):
+    if not (features := tuple(columns)):
         return data
     coded = (name for name in features if any(matches(own, name) for own in data.categorical))
     return replace(data, features=features, categorical=tuple(coded))
