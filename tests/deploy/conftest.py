@@ -180,7 +180,7 @@ def assert_same_run():
             same = _rounded if deployed.result["masked"] else dict
             assert same(details) == same(described)
         for column in ("train_loss", "val_loss", "val_accuracy", "bytes_sent"):
-            expected = pytest.approx(simulated.history[column].tolist(), rel=1e-4)
+            expected = pytest.approx(simulated.history[column].tolist(), rel=1e-4, nan_ok=True)
             assert deployed.history[column].tolist() == expected
         for key in ("confusion", "best_round", "classes", "majority"):
             assert deployed.result[key] == simulated.result[key]

@@ -40,9 +40,9 @@ def test_the_model_is_the_simulators(consortium, hospitals, tmp_path, assert_sam
 @pytest.mark.parametrize(
     "settings",
     [
-        "split=none",
+        "split=none agg=scaffold rounds=3",
         "split=stage2 u_shaped=true agg=fedbn",
-        f"split=none {FROZEN} agg=scaffold",
+        f"split=none {FROZEN} agg=ridge",
         "backbone.networks=[] split=none agg=fedadam rounds=20 fold=1 folds=3",
         "backbone.networks=[] split=none agg=fedbn backbone.table.batch_norm=true test_site=south",
     ],
@@ -62,7 +62,8 @@ def test_masked_sums_give_the_scores_of_the_pooled_predictions(consortium, hospi
     due = hospitals.simulate(tmp_path / "simulated", *settings, table="three.csv").result
     found = consortium.run(*settings).result
     assert "sites" not in found
-    assert (found["people"], found["baseline"]) == (due["people"], due["baseline"])
+    assert found["people"] == due["people"]
+    assert found["baseline"] == pytest.approx(due["baseline"])
     assert found["test"] == pytest.approx({name: due["test"][name] for name in found["test"]})
     assert found["within"]["test"] == pytest.approx(due["within"]["test"])
     for name in ("accuracy", "balanced_accuracy"):

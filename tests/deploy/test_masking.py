@@ -73,7 +73,7 @@ def test_the_sum_of_every_type_and_shape(kits):
     found = total(agreed(kits), parts)
     assert layout_of(found) == layout_of(parts[0])
     exact = {name: sum(p[name].double() for p in parts) for name in found}
-    torch.testing.assert_close(found["weights"].double(), exact["weights"], rtol=6e-8, atol=4e-10)
+    torch.testing.assert_close(found["weights"].double(), exact["weights"], rtol=6e-8, atol=1e-14)
     assert found["counts"].equal(sum(p["counts"] for p in parts))
     for name in ("half", "gram", "loss"):
         torch.testing.assert_close(found[name].double(), exact[name], rtol=1e-15, atol=1e-9)
@@ -148,10 +148,10 @@ def test_there_is_no_sum_without_a_site_or_over_different_requests(kits):
     [
         (torch.tensor([1, torch.nan]), "is not finite"),
         (torch.tensor([-torch.inf]).double(), "is not finite"),
-        (torch.tensor([-4e8]), "would overflow"),
+        (torch.tensor([[-8192.0]]), "would overflow"),
         (torch.tensor([-(2**63)]), "would overflow"),
         (torch.tensor([1e308], dtype=torch.float64), "would overflow"),
-        (torch.full((70_000,), 2e18, dtype=torch.float64), "would overflow"),
+        (torch.full((70_000,), 3e18, dtype=torch.float64), "would overflow"),
     ],
 )
 def test_a_site_checks_its_own_values(kits, values, reason):
@@ -160,5 +160,6 @@ def test_a_site_checks_its_own_values(kits, values, reason):
 
 
 def test_the_largest_accepted_values_do_not_overflow(kits):
-    parts = [{"x": torch.tensor([3.5e8, -3.5e8])}] * 3
-    assert total(agreed(kits), parts)["x"].tolist() == [1.05e9, -1.05e9]
+    parts = [{"x": torch.tensor([[8191.0, -8191.0]]), "variance": torch.tensor([2.0**60])}] * 3
+    found = total(agreed(kits), parts)
+    assert (found["x"].tolist(), found["variance"].item()) == ([[24573, -24573]], 3 * 2.0**60)

@@ -117,7 +117,7 @@ def test_a_site_fixes_the_set_that_it_is_summed_with(consortium):
 
 def test_an_overflow_stops_the_run_at_the_site(consortium):
     with pytest.raises(RunError, match=r"lost in round 1: its update/.* would overflow"):
-        consortium.run(TABLE_ONLY, "optimizer=sgd", "lr=1e12", "table_lr=1e12", "batch_size=64")
+        consortium.run(TABLE_ONLY, "optimizer=sgd", "lr=1e7", "table_lr=1e7", "batch_size=64")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_code_is_imported_only_where_it_is_allowed_and_the_same(consortium, tmp_
 
 def test_a_feature_that_gives_the_label_is_named_without_figures(consortium, hospitals, tmp_path):
     def rated(rows):
-        return rows.assign(age=rows["label"].map({"CN": 0, "AD": 1}))
+        return rows.assign(age=rows["label"].map({"CN": 60, "AD": 80}))
 
     consortium.own = edited(hospitals, tmp_path, "south", rated)
     notes = [note for note in consortium.run(TABLE_ONLY).notes if "gives the label" in note]
@@ -191,7 +191,7 @@ def test_a_cut_is_u_shaped_and_each_side_keeps_to_its_own(consortium):
 def test_u_shaped_gradients_reveal_labels_as_the_manual_warns(consortium):
     """The server averages the head, so it knows the direction that separates two classes."""
     settings = ["split=stage3", "rounds=1", "data.classes=[CN,AD]", "backbone.reads_table=false"]
-    consortium.sites = ("south", "east")
+    consortium.sites, consortium.unmasked = ("south", "east"), True
     consortium.run(*settings, "u_shaped=false")
     labels = [
         sent["targets"] for _, sent in consortium.answers("Exchange", "south") if "targets" in sent

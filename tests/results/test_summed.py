@@ -48,7 +48,8 @@ def test_the_scores_and_intervals_are_those_of_the_pooled_predictions(classes, s
         assert ours["test"] == pytest.approx({n: theirs["test"][n] for n in ours["test"]}, abs=1e-4)
         for name in ours["test"].keys() - {"auprc"}:
             assert ours["intervals"][name] == pytest.approx(theirs["intervals"][name], abs=0.02)
-    for key in ("people", "scans", "confusion", "baseline"):
+    assert found["baseline"] == pytest.approx(due["baseline"])
+    for key in ("people", "scans", "confusion"):
         assert found[key] == due[key]
     for name in ("accuracy", "balanced_accuracy"):
         assert found["site_baseline"][name] == pytest.approx(due["site_baseline"][name])

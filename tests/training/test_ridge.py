@@ -39,10 +39,10 @@ class Sites(LocalBackend):
     def total(self, request, tensors):
         if not isinstance(request, requests.RidgeRequest):
             return super().total(request, tensors)
-        total = {}
+        total = sums.RunningSum()
         for site in self.sites:
-            sums.add(total, site.answer(request, tensors))
-        return total
+            total.add(site.answer(request, tensors))
+        return total.result()
 
 
 class Raw(Classification, frozen=True):

@@ -14,10 +14,10 @@ from fedad.training.client_states import ClientStates
 
 
 def total(parts):
-    summed = {}
+    summed = sums.RunningSum()
     for part in parts:
-        sums.add(summed, part)
-    return summed
+        summed.add(part)
+    return summed.result()
 
 
 @pytest.mark.parametrize("seed", range(5))

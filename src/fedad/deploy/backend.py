@@ -8,12 +8,11 @@ from fedad.deploy.site_group import SiteGroup
 from fedad.errors import RunError
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.training import sums
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
 from fedad.training.requests import AnyRequest, Build, Evaluate, Train
 from fedad.training.server_half import ServerHalf
-from fedad.training.sums import Sums
+from fedad.training.sums import RunningSum, Sums
 from fedad.training.table_sums import Vocabulary
 
 
@@ -83,13 +82,12 @@ class RemoteBackend:
             remember=remember,
             idle=idle,
         )
+        if self._shared:
+            return halves[0].close() | total
+        beyond_cut = RunningSum()
         for half in halves:
-            own = half.close()
-            if self._shared:
-                total |= own
-            else:
-                sums.add(total, own)
-        return total
+            beyond_cut.add(half.close())
+        return beyond_cut.result() | total
 
     def personal_tensors(self) -> dict[str, Tensors]:
         """The part of each site's personal model that lies beyond the cut."""

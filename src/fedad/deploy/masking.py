@@ -29,7 +29,7 @@ Layout = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
 
 _PSS = padding.PSS(padding.MGF1(SHA256()), padding.PSS.DIGEST_LENGTH)
 _BLOCK = 2**15  # words masked at a time, so that they stay in the processor's cache
-_LONGEST_EXACT = 2**16  # float64 vectors up to this are summed exactly; larger arrays in 128 bits
+_LONGEST_VECTOR = 2**16  # beyond this, a vector is stored as compactly as a matrix
 _DIGIT = 32  # bits in a digit of a number that is wider than 64 bits
 
 
@@ -44,7 +44,7 @@ class FixedPoint(NamedTuple):
     fraction: int
 
 
-_INTEGER, _WEIGHT = FixedPoint(64, 0), FixedPoint(64, 32)
+_INTEGER, _WEIGHT = FixedPoint(64, 0), FixedPoint(64, 48)
 _WIDE, _EXACT = FixedPoint(128, 64), FixedPoint(2112, 1074)  # the latter holds any float64
 
 
@@ -221,9 +221,11 @@ def layout_of(tensors: Mapping[str, torch.Tensor]) -> Layout:
 
 
 def _fixed_point(dtype: str, shape: tuple[int, ...]) -> FixedPoint:
-    if dtype == "float64":
-        return _EXACT if len(shape) < 2 and math.prod(shape) <= _LONGEST_EXACT else _WIDE
-    return _WEIGHT if "float" in dtype else _INTEGER
+    """Vectors get more bits: they are few values, and hold variances and sums of any size."""
+    if "float" not in dtype:
+        return _INTEGER
+    matrix, vector = (_WIDE, _EXACT) if dtype == "float64" else (_WEIGHT, _WIDE)
+    return vector if len(shape) < 2 and math.prod(shape) <= _LONGEST_VECTOR else matrix
 
 
 def _length(layout: Layout) -> int:
@@ -233,10 +235,13 @@ def _length(layout: Layout) -> int:
 def _sections(
     layout: Layout, words: np.ndarray
 ) -> Iterator[tuple[list[str], FixedPoint, np.ndarray]]:
-    """Cut a message into one section for each tensor, except that the exact ones share one."""
-    exact = [name for name in sorted(layout) if _fixed_point(*layout[name]) == _EXACT]
+    """Cut a message into a section for each matrix, and one for all the vectors of a type."""
+    groups: dict[object, list[str]] = {}
+    for name, (dtype, shape) in sorted(layout.items()):
+        shared = _fixed_point(dtype, shape).bits > 64 and len(shape) < 2
+        groups.setdefault(_fixed_point(dtype, shape) if shared else name, []).append(name)
     start = 0
-    for names in filter(None, [exact, *([name] for name in sorted(layout.keys() - {*exact}))]):
+    for names in groups.values():
         form = _fixed_point(*layout[names[0]])
         end = start + sum(math.prod(layout[name][1]) for name in names) * form.bits // 64
         yield names, form, words[start:end]
@@ -245,12 +250,12 @@ def _sections(
 
 def _checked(name: str, tensor: torch.Tensor, form: FixedPoint, sites: int) -> np.ndarray:
     """The values, if they are finite and the sum of as many from every site cannot overflow."""
-    plain = tensor.detach().cpu().reshape(-1)
-    values = (plain.float() if form == _WEIGHT else plain).numpy()
+    dtype = {_INTEGER: torch.int64, _WEIGHT: torch.float32}.get(form, torch.float64)
+    values = tensor.detach().to("cpu", dtype).reshape(-1).numpy()
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
     if not math.isfinite(largest):
         raise MaskingError(f"its {name} is not finite. If training diverged, try a lower lr")
-    limit = 2.0 ** min(form.bits - 2 - form.fraction, 1023) / sites
+    limit = 2.0 ** min(form.bits - 1 - form.fraction, 1023) / (sites + 1)
     if largest >= limit:
         raise MaskingError(
             f"its {name} exceeds {limit:.3g}, and would overflow the masked sum. If training "

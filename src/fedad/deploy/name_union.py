@@ -37,7 +37,7 @@ def tabulate(names: Collection[str], shape: Shape | None) -> Sums:
 
 def gather(total: Callable[[Shape | None], Sums]) -> Counter[str]:
     """How many sites have each name. `total` sums the sites' `tabulate` for a shape."""
-    lengths = total(None)["lengths"].cpu().numpy()
+    lengths = total(None)["lengths"].long().cpu().numpy()
     if not lengths.any():
         return Counter()
     count, width = int(lengths.sum()), int(np.flatnonzero(lengths)[-1])
@@ -47,7 +47,7 @@ def gather(total: Callable[[Shape | None], Sums]) -> Counter[str]:
             "text out of data.features."
         )
     for attempt in range(1, 1 + _TRIES):  # now and then, a few names share all their cells
-        names = _read(total((count + 16 * attempt, width))["table"].cpu().numpy())
+        names = _read(total((count + 16 * attempt, width))["table"].long().cpu().numpy())
         if names is not None:
             return names
     raise RunError("The sum of the sites' names cannot be read.")

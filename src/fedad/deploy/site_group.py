@@ -17,7 +17,7 @@ from fedad.deploy.masking import Layout, MaskedSum, MaskingError, layout_of
 from fedad.errors import RunError
 from fedad.models.tensors import Tensors, place
 from fedad.training.requests import Request
-from fedad.training.sums import Sums
+from fedad.training.sums import RunningSum, Sums
 
 Result = TypeVar("Result")
 Turn = Callable[[str], AbstractContextManager[object]]  # surrounds the call to a site
@@ -128,11 +128,10 @@ class SiteGroup:
             self._layouts[kind] = due
         if remember is not None and self.job.quorum < len(self.job.sites):
             answers = self._last_answers[remember] = self._last_answers.get(remember, {}) | answers
-        total: Sums = {}
+        total = RunningSum()
         for site in self.job.sites:
-            for name, tensor in answers.get(site, {}).items():
-                total[name] = total[name] + tensor if name in total else tensor.clone()
-        return total
+            total.add(answers.get(site, {}))
+        return total.result()
 
     def _each(
         self, work: Callable[[str], Result], sites: Sequence[str], together: bool = True

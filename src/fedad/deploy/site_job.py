@@ -84,9 +84,8 @@ class SiteJob:
     def save(self, request: m.Save, beyond_cut: Tensors) -> m.Saved:
         """Keep the predictions, scores and personal model. Only an unmasked job gets the scores."""
         folder, test = self._folder(self.run), self.site.prediction_table("test")
-        scores = (
-            scoring.score(self.task | request.facts, test, self.training) if len(test) else None
-        )
+        training = self.training if len(self.training) else None
+        scores = scoring.score(self.task | request.facts, test, training) if len(test) else None
         with self._writing(folder):
             write_table(folder / "predictions.csv", test)
             write_table(folder / "validation.csv", self.site.prediction_table("val"))

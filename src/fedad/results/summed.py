@@ -68,6 +68,10 @@ def site_sums(
         "outranked": outranked,
         "errors": (errors @ weights)[None],
         "within": metrics.within_sums(labels, probabilities, predictions.strata, weights),
+        "training": training["label"]
+        .value_counts()
+        .reindex(task["classes"], fill_value=0)
+        .to_numpy(),
         "site_hits": np.bincount(labels[labels == guess], minlength=classes),
     }
 
@@ -102,7 +106,10 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
         "within": within.stored()
         | {"by": "site" if sites > 1 else "", "p": chance_p(scorer, within)},
         "per_class": {name: main.stored(f"/{code}") for code, name in enumerate(classes)},
-        "baseline": scorer.baseline(np.repeat(range(len(classes)), sizes), None),
+        "baseline": scorer.baseline(
+            np.repeat(range(len(classes)), sizes),
+            pd.DataFrame({"label": np.repeat(classes, total["training"].round().astype(int))}),
+        ),
         "confusion": confusion.tolist(),
     }
     # Its other scores would need each site's own mix of classes.
@@ -123,7 +130,7 @@ def _histograms(count: int, ask: Ask) -> tuple[np.ndarray, np.ndarray]:
     histograms = ask("histograms", {"edges": edges})["histograms"]
     if not histograms.any():
         raise RunError("No site that remains can report on the test. Bring the others back.")
-    for _ in range(2):
+    for _ in range(3):
         for own, counts in zip(edges, histograms.sum(axis=1), strict=True):
             reached = np.r_[0, counts.cumsum()]
             own[:] = np.interp(np.linspace(0, reached[-1], _BINS + 1), reached, own)

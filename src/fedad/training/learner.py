@@ -59,7 +59,7 @@ class Learner:
         self.request = request
         self.weights = {name: tensors[f"weights/{name}"] for name in self.side.state}
         self.broadcast = under("broadcast/", tensors)
-        self.total: Sums = {}
+        self.total = sums.RunningSum()
         if self.stateful:
             self.states.restore(request.round - isinstance(request, Train))
 
@@ -147,15 +147,15 @@ class Learner:
         sent, state = self.update(self.trained(), replace(self.context, steps=steps))
         if self.stateful:
             self.states.put([self.client], {name: t[None] for name, t in state.items()})
-        sums.add(self.total, sent, share)
+        self.total.add(sent, share)
         return size_in_bytes(sent)
 
     def close(self) -> Sums:
         """The sum of the round's updates, each weighted by its client's share."""
         if self.stateful and isinstance(self.request, Train):
             self.states.commit(self.request.round, self.request.keep)
-        total, self.total = self.total, {}
-        return total
+        total, self.total = self.total, sums.RunningSum()
+        return total.result()
 
 
 def dropout_counters(names: Iterable[str], seeds: np.ndarray) -> dict[str, np.ndarray]:

@@ -15,7 +15,6 @@ from torch.func import functional_call, vmap
 
 from fedad.models.split import Side
 from fedad.models.tensors import Tensors, size_in_bytes
-from fedad.training import sums
 from fedad.training.aggregator import ClientContext, overrides
 from fedad.training.client import Client
 from fedad.training.learner import Learner, dropout_counters
@@ -175,7 +174,7 @@ class _Stack(Learner):
             values = tensor if tensor.is_floating_point() else tensor.double()
             summed = weights.to(values)[None] @ _flipped(values).reshape(len(values), -1)
             total[name] = _flipped(summed.view(1, *values.shape[:0:-1]))[0].contiguous()
-        sums.add(self.single.total, total)
+        self.single.total.add(total)
         return size_in_bytes(sent) // len(shares)
 
     def norm_of(self, grads: list[Tensor]) -> Tensor:

@@ -9,17 +9,27 @@ from fedad.models.tensors import Tensors
 Sums = Tensors
 
 
-def add(total: Sums, part: Tensors, weight: float = 1.0) -> None:
-    """Add `weight` * `part` to `total`, which never aliases `part`.
+class RunningSum:
+    """Adds in float64 and rounds once, so the order and place of the additions do not matter.
 
-    Integers are summed in float64. The product is rounded before it is added, so the total is
-    the same to the bit whether one site or several did the multiplying.
+    Adam would magnify a difference in the last bit between a simulation and a masked sum.
     """
-    values = [t if t.is_floating_point() else t.double() for t in part.values()]
-    scaled = dict(zip(part, torch._foreach_mul(values, weight), strict=True)) if part else {}
-    if known := [name for name in scaled if name in total]:
-        torch._foreach_add_([total[name] for name in known], [scaled.pop(name) for name in known])
-    total.update(scaled)
+
+    def __init__(self) -> None:
+        self._totals: Sums = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+
+    def add(self, part: Tensors, weight: float = 1.0) -> None:
+        """Add `weight` * `part`, rounded as a site would send it. Integers become float64."""
+        for name, tensor in part.items():
+            term = (tensor if tensor.is_floating_point() else tensor.double()) * weight
+            if name in self._totals:
+                self._totals[name] = self._totals[name].double().add_(term)
+            else:
+                self._totals[name], self._dtypes[name] = term, term.dtype
+
+    def result(self) -> Sums:
+        return {name: total.to(self._dtypes[name]) for name, total in self._totals.items()}
 
 
 def from_numbers(values: Mapping[str, object]) -> Sums:
