@@ -168,7 +168,7 @@ def test_code_is_imported_only_where_it_is_allowed_and_the_same(consortium, tmp_
 
 def test_a_feature_that_gives_the_label_is_named_without_figures(consortium, hospitals, tmp_path):
     def rated(rows):
-        return rows.assign(age=rows["label"].map({"CN": 60, "AD": 80}))
+        return rows.assign(age=rows["age"] + 20 * (rows["label"] == "AD"))
 
     consortium.own = edited(hospitals, tmp_path, "south", rated)
     notes = [note for note in consortium.run(TABLE_ONLY).notes if "gives the label" in note]
