@@ -22,6 +22,8 @@ def check(settings: "ModelSettings", split: str = "none") -> None:
         return
     backbone = msgspec.to_builtins(settings.backbone)
     start, code = weights.identify(settings.backbone), plugins.code_digest(backbone)
+    if _is_standard(settings):
+        return
     key = digest(backbone, settings.image_shape, split, start, code)
     if key not in _sound:
         network = Network(settings, outputs=1, table_width=1)
@@ -30,3 +32,14 @@ def check(settings: "ModelSettings", split: str = "none") -> None:
             if trunk.side not in (None, settings.image_size):
                 say(f"{name} gets the images resized to {trunk.side} pixels a side.")
         _sound.add(key)
+
+
+def _is_standard(settings: "ModelSettings") -> bool:
+    """A 2D ResNet or DenseNet with its own weights or none always builds, and has every stage."""
+    from fedad.models import timm_models
+
+    backbone = settings.backbone
+    usual = settings.view != "volume" and backbone.weights in ("imagenet", "none")
+    return usual and all(
+        timm_models.is_sequential(name) and timm_models.describe(name) for name in backbone.networks
+    )

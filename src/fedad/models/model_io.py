@@ -107,7 +107,7 @@ def _frozen_layers(network: Network) -> Tensors:
 def _refer_to(frozen: Tensors, network: Network, folder: Path) -> dict[str, Any]:
     """Published weights go by name and hash. Of any others, runs in one folder share a copy."""
     if network.published.keys() == network.trunks.keys():
-        return {"hub": {key: asdict(file) for key, file in network.published.items()}}
+        return {"hub": {key: asdict(file.pinned()) for key, file in network.published.items()}}
     digest = tensors.digest(frozen)
     try:
         weights.resolve({"copy": digest}, folder)

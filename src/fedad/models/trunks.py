@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +119,16 @@ class SequentialTrunk(Trunk):
         return (images - self.mean) / self.deviation
 
 
+class _Findings(NamedTuple):
+    side: int
+    stages: Stages
+    called_modules: tuple[str, ...]
+    used_parameters: frozenset[str]
+
+
+_examined: dict[tuple[str, int], _Findings] = {}  # by model and image size, for a whole sweep
+
+
 class TimmTrunk(Trunk):
     """Any other timm model, with its own normalisation and pooling. Grey fills all colours."""
 
@@ -132,13 +142,26 @@ class TimmTrunk(Trunk):
                 f"view=volume: {name} has no 3D form. Use a ResNet or a DenseNet, or a 3D network "
                 "of your own with backbone=custom."
             )
-        timm_models.check_size(name)
         described = timm_models.describe(name)
         # Persistent, since they belong to the weights and a warm start may name no tag.
         self.register_buffer("mean", torch.tensor(described.mean).view(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(described.std).view(-1, 1, 1))
-        for side in timm_models.sizes(name, settings.image_size):
-            self.side, shape = side, (len(described.mean), side, side)
+        key = name, settings.image_size
+        if key not in _examined:
+            with torch.random.fork_rng(devices=[]):
+                _examined[key] = self._examine(*key)
+        self.side, self.stages, self.callable_layers, used = _examined[key]
+        self.network = _create(name, len(self.mean), self.side, start)
+        self._start_from(start, name)
+        for path, parameter in self.network.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and path in used)
+        fused = [m for m in self.network.modules() if getattr(m, "fused_attn", False)]
+        self.attention: list[Any] = fused if self.side <= _PLAIN_ATTENTION_SIDE else []
+
+    def _examine(self, name: str, image_size: int) -> _Findings:
+        timm_models.check_size(name)
+        for side in timm_models.sizes(name, image_size):
+            shape = (len(self.mean), side, side)
             try:
                 self.network = timm_models.create(name, shape[0], side)
                 trace = Trace(self.network, shape)
@@ -148,18 +171,8 @@ class TimmTrunk(Trunk):
         else:
             raise ConfigError(f"backbone: {name} cannot run on images: {_summary(failure)}")
         _require_tensor(trace, name)
-        self.stages = staging.divide(self.network, trace, shape, self.average)
-        self.callable_layers = list(trace.calls)
-        if start.checkpoint is not None:
-            with torch.random.fork_rng(devices=[]):  # the head starts alike with and without
-                self.network = _create(name, shape[0], side, start)
-        self._start_from(start, name)
-        for key, parameter in self.network.named_parameters():
-            parameter.requires_grad_(parameter.requires_grad and key in trace.uses)
-        fused = [
-            module for module in self.network.modules() if getattr(module, "fused_attn", False)
-        ]
-        self.attention: list[Any] = fused if self.side <= _PLAIN_ATTENTION_SIDE else []
+        stages = staging.divide(self.network, trace, shape, self.average)
+        return _Findings(side, stages, tuple(trace.calls), frozenset(trace.uses))
 
     def prepare(self, images: Tensor) -> Tensor:
         if images.shape[-1] != self.side:

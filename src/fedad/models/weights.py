@@ -1,7 +1,7 @@
 """Finding a network's starting weights, and filling it with them."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from fedad.models import lora, tensors
 from fedad.models.tensors import Tensors
 
 SHARED = ".pretrained"  # beside the runs: one copy of the frozen layers that they have in common
+_HUB_FILE = "model.safetensors"  # never a pickle, which could run code
 _ALTERNATIVES = (
     "Use backbone.weights=FILE for a .safetensors file with timm's or torchvision's names, "
     "or backbone.weights=none to start from random weights."
@@ -25,17 +26,14 @@ _ALTERNATIVES = (
 @dataclass(frozen=True)
 class HubFile:
     repository: str
-    filename: str
     sha256: str | None = None  # what it must contain, if a stored model refers to it
 
     def fetch(self) -> Path:
         """The file in the local cache, downloaded first if it is not there."""
-        cached = try_to_load_from_cache(self.repository, self.filename)
+        cached = try_to_load_from_cache(self.repository, _HUB_FILE)
         try:
             path = Path(
-                cached
-                if isinstance(cached, str)
-                else hf_hub_download(self.repository, self.filename)
+                cached if isinstance(cached, str) else hf_hub_download(self.repository, _HUB_FILE)
             )
         except Exception as error:  # the hub passes on its HTTP library's errors: no common base
             raise DataError(
@@ -45,6 +43,9 @@ class HubFile:
         if self.sha256 and file_hash(path) != self.sha256:
             raise DataError(f"{self.repository} has changed since then.")
         return path
+
+    def pinned(self) -> "HubFile":
+        return replace(self, sha256=file_hash(self.fetch()))
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,9 @@ def resolve(reference: dict[str, Any], run: Path) -> tuple[Tensors, dict[str, St
         if "copy" in reference:
             return _shared_copy(reference["copy"], run), {}
         hubs = reference.get("hub", {})
-        return {}, {key: from_hub(HubFile(**file)) for key, file in hubs.items()}
+        return {}, {
+            key: from_hub(HubFile(file["repository"], file["sha256"])) for key, file in hubs.items()
+        }
     except DataError as error:
         raise DataError(
             f"The model in {run} holds only its trained layers, and needs the frozen ones that it "
@@ -116,9 +119,7 @@ def resolve(reference: dict[str, Any], run: Path) -> tuple[Tensors, dict[str, St
 
 
 def from_hub(file: HubFile) -> Start:
-    path = file.fetch()
-    pinned = HubFile(file.repository, file.filename, file_hash(path))
-    return Start(tensors.read(path)[0], origin=file.repository, hub=pinned)
+    return Start(tensors.read(file.fetch())[0], origin=file.repository, hub=file)
 
 
 def require_whole(network: nn.Module, given: Tensors, start: Start, name: str) -> None:
@@ -178,9 +179,7 @@ def _published(name: str) -> HubFile:
             f"backbone.weights=imagenet: timm has none for {name} on huggingface.co. "
             f"{_ALTERNATIVES}"
         )
-    # A pickle could run code, and the hub keeps a safetensors file beside each.
-    stem = Path(described.hf_hub_filename or "model").stem.replace("pytorch_", "")
-    file = HubFile(described.hf_hub_id, f"{stem}.safetensors")
+    file = HubFile(described.hf_hub_id)
     try:
         file.fetch()
     except DataError as error:
