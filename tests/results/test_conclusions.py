@@ -70,6 +70,14 @@ def test_signal_is_found_beside_a_sites_label_mix(write):
     )
 
 
+def test_a_run_that_was_not_told_the_sites_is_judged_within_them_too(write):
+    write(**SITE_PRIOR | {"reads_place": 0})
+    blind = write(validation=0.9, data__columns__site=None, agg=FEDBN, **SITE_PRIOR)
+    for name, table in (("cohort", blind.cohort), ("predictions", blind.predictions)):
+        table.assign(site="").to_csv(blind.path / f"{name}.csv", index=False)
+    assert not any(claim in report(write.folder).summary for claim in ("is above", "better"))
+
+
 def test_sites_of_one_class_each_cannot_be_judged(write):
     run = write(**SITE_PRIOR | {"skew": 1})
     for text in (describe(run), report(write.folder).summary):

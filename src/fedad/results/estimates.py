@@ -15,7 +15,7 @@ from fedad.results.metrics import Scores
 from fedad.results.scorers import Scorer
 
 LEVEL = 0.05
-_CELLS_AT_ONCE = 4_000_000
+_CELLS_AT_ONCE = 500_000  # so that a block of weights stays in the processor's cache
 
 
 class Predictions(NamedTuple):

@@ -1,6 +1,8 @@
 """From a folder of runs to a paper's tables and figures."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,7 +11,7 @@ import pandas as pd
 
 from fedad.errors import DataError
 from fedad.files import user_path
-from fedad.results.report import files, tables
+from fedad.results.report import cohort, files, tables
 from fedad.results.report.figure import Figure
 from fedad.results.report.sections import Chapter, Section, chapter
 from fedad.results.report.study import Study, collect
@@ -36,6 +38,19 @@ class Report:
         return self.summary
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """matplotlib's many small objects make the collector take a fifth of a report's time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def report(
     folder: str | PathLike[str],
     output: str | PathLike[str] | None = None,
@@ -57,7 +72,7 @@ def report(
     if not (runs := Run.find(folder)):
         raise DataError(f"there are no runs under {folder}: a run is a folder with a result.json")
     studies, left_out = collect(runs, select)
-    columns = [n.strip() for n in by.split(",") if n.strip()] if isinstance(by, str) else list(by)
+    columns = cohort.columns(studies, by.split(",") if isinstance(by, str) else by)
     chapters = []
     for number, study in enumerate(studies, start=1):
         made = chapter(study, number <= _STUDIES_WITH_FIGURES, columns)

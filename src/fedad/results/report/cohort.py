@@ -22,11 +22,12 @@ _MOST_NUMBERS = 6  # a numeric column with more values is cut into thirds
 _MISSING = "missing"
 
 
-def columns(study: Study, names: Sequence[str]) -> list[str]:
+def columns(studies: Sequence[Study], typed: Sequence[str]) -> list[str]:
     """The stored columns that the user means. One that could identify people is refused."""
-    stored = [own for run in study.runs if (own := run.run.cohort) is not None]
+    names = [name.strip() for name in typed if name.strip()]
+    stored = [own for study in studies for run in study.runs if (own := run.run.cohort) is not None]
     if names and not stored:
-        raise ConfigError("--by needs each person's row, which a deployed run does not store.")
+        raise ConfigError("--by needs a finished run that stores its people; deployed runs do not.")
     known = {name: own for own in stored for name in own if name not in _IDENTIFYING}
     found = []
     for name in names:
@@ -69,7 +70,7 @@ def table_one(study: Study, by: Sequence[str]) -> ReportTable:
 def subgroups(study: Study, one: Configuration, column: str) -> dict[str, Configuration]:
     """The configuration's runs, scored apart for each value or third of a column."""
     cohort = _cohort(study, [column])
-    if cohort is None or column not in cohort:
+    if cohort is None or column not in cohort or not _groupable(cohort, column):
         return {}
     edges = None
     if _continuous(cohort[column]):
@@ -96,8 +97,8 @@ def subgroup_table(study: Study, by: Sequence[str]) -> ReportTable:
                 cells |= tables.scores(study, own, [n for n in scorer.subgroup if n in own.scores])
                 for metric in reversed(scorer.tested):
                     title = f"{scorer.title(metric).replace('Balanced', 'Bal.')} gap"
-                    reference = largest is None or own is largest
-                    cells[title] = None if reference else Estimate.of(own - largest, metric, SIGNED)
+                    if largest and own is not largest:
+                        cells[title] = Estimate.of(own - largest, metric, SIGNED)
                 rows.append(study.row(one, cells))
     caption = (
         "Test results in each subgroup, and its gap to the column's largest one. Brackets hold "
@@ -111,6 +112,8 @@ def subgroup_findings(study: Study, by: Sequence[str]) -> Iterator[str]:
     name = study.scorer.tested[0]
     for column in by:
         groups = subgroups(study, study.choose(), column)
+        if not groups:
+            yield f"These runs do not store {column}, so they have no such subgroups."
         found = {g: Estimate.of(own.main, name) for g, own in groups.items()}
         if ranked := sorted((g for g in found if found[g].interval), key=lambda g: found[g].value):
             low, high = (f"{found[group]} for {group}" for group in (ranked[0], ranked[-1]))

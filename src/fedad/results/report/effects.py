@@ -109,6 +109,13 @@ def _levels(
         side = Side(tuple(block[value].on(tests) for block in kept))
         first = next(iter(levels), None)
         levels.append(
-            Level(factor, value, backbone, side, first, first and Comparison(side, first.side))
+            Level(
+                factor,
+                value,
+                backbone,
+                side,
+                first,
+                Comparison(side, first.side) if first else None,
+            )
         )
     return levels

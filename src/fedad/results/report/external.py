@@ -61,7 +61,7 @@ def table(study: Study, scores: dict[Configuration, list[SiteScores]]) -> Report
         for site, unseen, seen, validation in sites:
             cells: Row = {"Unseen site": site, "People": unseen.people or None}
             cells |= tables.scores(study, unseen)
-            cells[f"Internal {scorer.noun(name)}"] = seen and Estimate.of(seen, name)
+            cells[f"Internal {scorer.noun(name)}"] = Estimate.of(seen, name) if seen else None
             cells[f"Validation {scorer.noun(name)}"] = (
                 None if np.isnan(validation) else Number(validation)
             )

@@ -128,7 +128,9 @@ def _inputs(one: Configuration) -> Sentences:
     if s["backbone.reads_table"]:
         features = one.runs[0].run.config["data"]["features"]
         names = series(features) if len(features) <= 20 else f"{len(features)} columns"
-        found["table"] = f"the table's inputs were {names}, imputed and scaled from training rows"
+        found["table"] = (
+            f"the inputs from the table ({names}) were imputed and scaled from training rows"
+        )
     return found
 
 
@@ -142,16 +144,22 @@ def _model(one: Configuration) -> Sentences:
         weights = {"imagenet": "pretrained weights", "none": "random weights"}
         start = weights.get(str(s["backbone.weights"]), f"the weights in {s['backbone.weights']}")
         found["start"] = f"image networks started from {start}"
-        frozen = s["backbone.freeze"]
-        frozen = (
-            ("none" if s["backbone.weights"] == "none" else "stem") if frozen == "auto" else frozen
-        )
-        if s.get("backbone.lora"):
+        backbone = one.runs[0].run.settings().backbone
+        if backbone.lora:
             found["frozen"] = (
-                f"only the head and adapters of rank {s['backbone.lora']} trained{cite('lora')}"
+                f"only the head and adapters of rank {backbone.lora} trained{cite('lora')}"
             )
-        elif frozen != "none":
-            found["frozen"] = f"layers up to and including {frozen} were frozen"
+        elif backbone.frozen:
+            found["frozen"] = f"layers up to and including {backbone.frozen[-1]} were frozen"
+        steps = {
+            f"averaged over a grid of {backbone.grid} cells a side": backbone.grid > 1,
+            "averaged with those of the mirror image": backbone.mirror,
+            "made the same for an image and its negative": backbone.both_polarities,
+            "standardised on training data": backbone.standardize,
+        }
+        if (used := [step for step in steps if steps[step]]) or backbone.pool != ("stage4",):
+            taken = f"taken from {series(backbone.pool)}"
+            found["features"] = f"image features were {series([taken, *used])}"
     if s["backbone.reads_table"]:
         widths = [str(width) for width in one.runs[0].run.config["backbone"]["table"]["hidden"]]
         kind = (

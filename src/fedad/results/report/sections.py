@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 from fedad.results.report import (
     classification,
@@ -21,7 +22,7 @@ from fedad.results.scorers import ClassificationScorer
 from fedad.results.wording import CAVEATS, count, series
 
 # Each task's module has `own_tables(study)` and `own_figures(study)`.
-_TASKS = {ClassificationScorer: classification}
+_TASKS: dict[type, ModuleType] = {ClassificationScorer: classification}
 _MOST_MATRICES = 6
 
 
@@ -76,7 +77,7 @@ def key_findings(study: Study, analysis: Analysis, *further: str) -> list[str]:
 
 def chapter(study: Study, figures: bool = True, by: Sequence[str] = ()) -> Chapter:
     """Analyse a study. `by` names the columns of cohort.csv that make subgroups."""
-    analysis, task, by = Analysis(study), _TASKS[type(study.scorer)], cohort.columns(study, by)
+    analysis, task = Analysis(study), _TASKS[type(study.scorer)]
     isolated = [one for one in study.configurations if one.cross_site is not None]
     isolated = sorted(isolated, key=lambda one: one not in study.featured)[:_MOST_MATRICES]
     unseen = {one: list(external.site_scores(study, one)) for one in external.left_out(study)}

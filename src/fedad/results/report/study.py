@@ -1,6 +1,7 @@
 """Sorting a folder of runs into studies, one per cohort, and the runs that cannot be shown."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -189,6 +190,7 @@ def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study]
     """The studies, largest first, and every run that is in none."""
     omitted: list[Omitted] = []
     unfinished: dict[frozenset, list[str]] = {}
+    sites: dict[Hashable, dict[str, str]] = {}
     found: dict[tuple[Hashable, frozenset], dict[Hashable, ScoredRun]] = {}
     for run in sorted(runs, key=_written, reverse=True):
         try:
@@ -202,7 +204,10 @@ def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study]
         except UnreadableError as error:
             omitted.append(Omitted(run, "unreadable", str(error)))
             continue
-        repeats = found.setdefault((_cohort(scored), frozenset(scored.settings.items())), {})
+        cohort, rows = _cohort(scored), None if scored.facts.deployed else run.cohort
+        if cohort not in sites and rows is not None and (rows["site"] != "").any():
+            sites[cohort] = dict(zip(rows["subject"].tolist(), rows["site"].tolist(), strict=True))
+        repeats = found.setdefault((cohort, frozenset(scored.settings.items())), {})
         kept = repeats.setdefault(
             (scored.seed, scored.fold, scored.test_site, scored.test_id), scored
         )
@@ -212,9 +217,10 @@ def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study]
 
     cohorts: dict[Hashable, list[Configuration]] = {}
     for (cohort, own), repeats in reversed(found.items()):
-        one = Configuration(list(repeats.values()), unfinished.get(own, ()))
+        members = [_with_sites(run, sites.get(cohort, {})) for run in repeats.values()]
+        one = Configuration(members, unfinished.get(own, ()))
         cohorts.setdefault(cohort, []).append(one)
-    studies = [Study(members, select, len(cohorts)) for members in cohorts.values()]
+    studies = [Study(own, select, len(cohorts)) for own in cohorts.values()]
     studies.sort(key=lambda study: (-len(study.runs), study.name))
     return studies, sorted(omitted, key=lambda left_out: left_out.run.path)
 
@@ -231,6 +237,14 @@ def _not_a_result(run: Run) -> Omitted | None:
     if run.status != "finished":
         return Omitted(run, "unfinished", "still running or stopped; its command resumes it")
     return None
+
+
+def _with_sites(run: ScoredRun, site_of: Mapping[str, str]) -> ScoredRun:
+    """A run that was not told people's sites can still read them from its inputs."""
+    if not run.predictions or not site_of or (run.predictions.sites != "").any():
+        return run
+    sites = np.array([site_of.get(person, "") for person in run.predictions.subjects.tolist()])
+    return replace(run, predictions=run.predictions._replace(sites=sites))
 
 
 def _cohort(scored: ScoredRun) -> Hashable:

@@ -139,7 +139,7 @@ def effect(study: Study, levels: Sequence[Level]) -> ReportTable:
 
 
 def best_choices(study: Study, choices: Sequence[Choice]) -> ReportTable:
-    rows = [
+    rows: list[Row] = [
         {"Scenario": choice.scenario, "Choice": study.label(choice.configuration)}
         | _validation(study, choice.configuration.validation(study.select))
         | scores(study, choice.configuration.main, study.scorer.tested[::-1])
@@ -173,7 +173,7 @@ def traffic(study: Study) -> ReportTable:
 
 def sites(study: Study) -> ReportTable:
     rows = [
-        study.row(one, {"Site": name, "People": site.main.people} | scores(study, site.main))
+        study.row(one, Row(Site=name, People=site.main.people) | scores(study, site.main))
         for one in study.featured
         if 1 < len(one.sites) <= MOST_SITES
         for name, site in one.sites.items()
