@@ -60,3 +60,11 @@ device: auto
 precision: auto
 output_dir: runs
 cache_dir: ${oc.env:FEDAD_CACHE,null} # null means the user's cache folder
+
+# The features of experiment=probe. Early stages suit brains; a source of other images has its own.
+_probe:
+  name: resnet18
+  networks: [resnet18]
+  reads_table: false
+  pool: [stem, stage1, stage2]
+  mirror: true

@@ -52,3 +52,11 @@ _lr:
   adam: {table_branch: 3e-3, table_only: 3e-3}
   sgd: {network: 0.015, table_branch: 0.5, table_only: 0.5}
 patience: 20
+
+# Under experiment=probe: see docs/small-cohorts.md.
+_probe:
+  name: dinov2_resnet18
+  networks: [vit_small_patch14_dinov2.lvd142m, resnet18]
+  reads_table: true
+  pool: [stage3, stage4]
+  mirror: false

@@ -1,13 +1,13 @@
 # @package _global_
 # For a small cohort: a linear model on a frozen network's features. See docs/small-cohorts.md.
 defaults:
-  - override /backbone: resnet18
+  - override /backbone: _probe
   - override /agg: ridge
 
 backbone:
-  pool: [stem, stage1, stage2]
+  pool: ${_probe.pool}
   grid: 3
-  mirror: true
+  mirror: ${_probe.mirror}
   table:
     hidden: []
   fusion: sum
