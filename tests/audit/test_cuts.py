@@ -87,8 +87,11 @@ def test_flops_are_those_of_a_real_step_and_the_two_sides_add_up(tiny):
     with FlopCounterMode(display=False) as stem:
         network.advance(network.enter(batch), ["stem"])
 
-    profiler = StepProfiler(config, 3, 0, "fp32")
-    steps = [profiler.step(costs.at_cut(config, cut), loader, batch) for cut in ("none", *STAGES)]
+    profiler = StepProfiler(ModelSettings.of(config), 3, 0, "fp32")
+    steps = [
+        profiler.step(costs.at_cut(Recipe.of(config), cut), loader, batch)
+        for cut in ("none", *STAGES)
+    ]
     assert {step.client_flops + step.server_flops for step in steps} == {counter.get_total_flops()}
     assert steps[0].server_flops == 0
     assert steps[0].client_parameters == sum(p.numel() for p in network.parameters())
@@ -125,7 +128,11 @@ def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     real = peak + sum(tensor.nbytes for tensor in model.client.state.values())
-    predicted = StepProfiler(config, 3, 0, "fp32").step(config, loader, batch).client_memory
+    predicted = (
+        StepProfiler(ModelSettings.of(config), 3, 0, "fp32")
+        .step(Recipe.of(config), loader, batch)
+        .client_memory
+    )
     # Kernels have scratch space of their own, which no shape reveals.
     assert predicted == pytest.approx(real, rel=0.15)
 
@@ -142,7 +149,9 @@ def test_volumes_send_what_their_shape_says(tiny):
     loader = BatchLoader(Arrays(np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
     batch = dict.fromkeys(("targets", "person"), torch.zeros(2).long())
     batch["image"] = torch.empty(2, 1, 91, 109, 91)
-    step = StepProfiler(config, 3, 0, "bf16").step(config, loader, batch)
+    step = StepProfiler(ModelSettings.of(config), 3, 0, "bf16").step(
+        Recipe.of(config), loader, batch
+    )
     assert step.bytes_cut_down == 2 * (64 * 23 * 28 * 23) * 2
 
 
@@ -150,11 +159,11 @@ def test_round_time_by_hand(tiny):
     step = Step(10, 10**9, 4 * 10**9, 10**6, 10**6, 1, 0, 0, 0, bytes_model=10**6)
     work = [costs.Work(20, 2, step), costs.Work(10, 1, step)]
     speeds = Speeds(bandwidth=8, latency=100, client_speed=1, server_speed=4)
-    side_by_side = costs.Cost(load(tiny), work, {(0, 1): 1.0})
+    side_by_side = costs.Cost(Recipe.of(load(tiny)).cut, work, {(0, 1): 1.0})
     first, second = 2 + 2 + 5 + 0.3, 1 + 1 + 3 + 0.2
     assert side_by_side.seconds(speeds) == pytest.approx(first)
     assert side_by_side.seconds(replace(speeds, server_speed=0.04)) == pytest.approx(300)
-    in_turn = replace(side_by_side, config=load([*tiny, "splitfed=v2"]))
+    in_turn = replace(side_by_side, cut=Recipe.of(load([*tiny, "splitfed=v2"])).cut)
     assert in_turn.seconds(speeds) == pytest.approx(first + second)
     alternating = replace(side_by_side, shares={(0,): 0.25, (1,): 0.75})
     assert alternating.seconds(speeds) == pytest.approx(0.25 * first + 0.75 * second)

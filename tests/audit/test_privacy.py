@@ -98,7 +98,7 @@ def test_volumes_of_odd_sides_are_restored_and_scored(small):
 def test_data_may_move_and_may_not_change(run, folder, tmp_path):
     moved = shutil.copytree(folder, tmp_path / "moved")
     where = [f"data.table={moved / 'scans.csv'}"]
-    assert reopen.dataset(*reopen.run(run, where, {})).id == run.result["data"]["id"]
+    assert reopen.dataset(run, reopen.settings(run, where, {})).id == run.result["data"]["id"]
     table = pd.read_csv(moved / "scans.csv", dtype=str)
     table.assign(a="0.5").to_csv(moved / "edited.csv", index=False)
     with pytest.raises(DataError, match="has changed"):
@@ -111,7 +111,9 @@ def test_data_may_move_and_may_not_change(run, folder, tmp_path):
 
 
 def test_this_machines_settings_are_read_as_training_reads_them(run):
-    _, config = reopen.run(run, ["cache_dir=null", "data.table='my scans.csv'"], {"device": "cpu"})
+    config = reopen.settings(
+        run, ["cache_dir=null", "data.table='my scans.csv'"], {"device": "cpu"}
+    )
     assert (config.cache_dir, config.data.table, config.device) == (None, "my scans.csv", "cpu")
     with pytest.raises(ConfigError, match="device=gpu is not valid"):
         reopen.run(run, ["device=gpu"], {})

@@ -20,6 +20,7 @@ from fedad.training.batches import Arrays, BatchLoader
 from fedad.training.driver import participants
 from fedad.training.inputs import reads_features
 from fedad.training.recipe import Recipe
+from fedad.training.settings import CutSettings
 
 BYTES = ("bytes_cut_up", "bytes_cut_down", "bytes_model")
 _CPU = torch.device("cpu")
@@ -51,7 +52,7 @@ class Work:
 class Cost:
     """`shares` says how often each set of clients, as positions in `work`, makes up a round."""
 
-    config: Config
+    cut: CutSettings
     work: Sequence[Work]
     shares: dict[tuple[int, ...], float]
 
@@ -67,7 +68,7 @@ class Cost:
         )
 
         def seconds(who: list[int]) -> float:
-            if self.config.splitfed == "v2":
+            if self.cut.splitfed == "v2":
                 return alone[who].sum()
             return max(alone[who].max(), served[who].sum())
 
@@ -78,7 +79,7 @@ class Cost:
         client, server = self.per_round("client_flops"), self.per_round("server_flops")
         traffic = {name: round(self.per_round(name)) for name in BYTES}
         return {
-            "cut": self.config.split,
+            "cut": self.cut.split,
             "client_share": client / (client + server),
             "client_flops_per_sample": step.client_flops // step.samples,
             "server_flops_per_sample": step.server_flops // step.samples,
@@ -104,17 +105,18 @@ def estimate(
         summaries = [summarize(features.iloc[rows]) for rows in training]
         table = TableEncoder.fit(summaries, config.backbone.table.clip).transform(features)
     width = 0 if table is None else table.shape[1]
-    profiler = StepProfiler(config, len(dataset.manifest.classes), width, precision)
+    recipe = Recipe.of(config)
+    profiler = StepProfiler(recipe.model, len(dataset.manifest.classes), width, precision)
     has_image = (cohort.rows["image"] != "").to_numpy()
     loader = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
-    labels, recipe = dataset.labels, Recipe.of(config)
+    labels = dataset.labels
     pixels = np.zeros((len(has_image), shape[0], 1), np.float16)
-    dots = BatchLoader(Arrays(has_image, pixels, table=table, targets=labels, strata=labels), _CPU)
+    tiny = BatchLoader(Arrays(has_image, pixels, table=table, targets=labels, strata=labels), _CPU)
     counts, largest = [], dict[bool, Tensors]()
     for rows in training:
-        batches = list(dots.training_batches(rows, recipe.batches, seed=0))
+        batches = list(tiny.training_batches(rows, recipe.batches, seed=0))
         pictured = "image" in batches[0]
         counts.append((sum(map(_size, batches)), len(batches), pictured))
         largest[pictured] = max([*batches, largest.get(pictured, batches[0])], key=_size)
@@ -126,13 +128,13 @@ def estimate(
     shares = {who: count / config.rounds for who, count in draws.items()}
     costs = []
     for cut in cuts or ("none", *profiler.network.cuts):
-        settings = at_cut(config, cut)
+        moved = at_cut(recipe, cut)
         steps = {
-            pictured: profiler.step(settings, loader, _full_size(batch, settings, loader, profiler))
+            pictured: profiler.step(moved, loader, _full_size(batch, moved, loader, profiler))
             for pictured, batch in largest.items()
         }
         work = [Work(samples, batches, steps[pictured]) for samples, batches, pictured in counts]
-        costs.append(Cost(settings, work, shares))
+        costs.append(Cost(moved.cut, work, shares))
     return costs
 
 
@@ -141,14 +143,14 @@ def _size(batch: Tensors) -> int:
 
 
 def _full_size(
-    batch: Tensors, config: Config, loader: BatchLoader, profiler: StepProfiler
+    batch: Tensors, recipe: Recipe, loader: BatchLoader, profiler: StepProfiler
 ) -> Tensors:
     """Put back what a network reads in place of each one-pixel picture."""
     assert loader.arrays.pictures is not None
     batch, size = dict(batch), _size(batch)
     if batch.pop("image", None) is None:
         return batch
-    if reads_features(Recipe.of(config)):
+    if reads_features(recipe):
         width = len(profiler.network.head.center)
         return batch | {"features": torch.empty(size, width, device="meta")}
     return batch | {"image": torch.empty(size, *loader.arrays.sample_shape, device="meta")}

@@ -33,7 +33,8 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
         raise ConfigError(f"backbone={config.backbone.name} has no image stages to cut")
     if config.setting != "federated":
         raise ConfigError(f"setting={config.setting} has no server: use setting=federated")
-    Recipe.of(config)
+    if Recipe.of(config).is_closed_form:
+        raise ConfigError("agg=ridge takes no training steps, so it has no cut to choose")
     precision = Hardware.choose(config).precision
     dataset = _without_pixels(config)
     estimates = costs.estimate(config, dataset, precision)
@@ -125,8 +126,8 @@ def _draw(
     bandwidths = speeds.bandwidth * np.logspace(-2, 2, 33)
     for cost, colour in zip(estimates, ["#222222", *COLOURS], strict=False):
         seconds = [cost.seconds(replace(speeds, bandwidth=value)) for value in bandwidths]
-        dashes = "--" if cost.config.split == "none" else "-"
-        time.loglog(bandwidths, seconds, dashes, color=colour, label=cost.config.split)
+        dashes = "--" if cost.cut.split == "none" else "-"
+        time.loglog(bandwidths, seconds, dashes, color=colour, label=cost.cut.split)
     time.axvline(speeds.bandwidth, ymax=0.72, **GUIDE)
     time.set(title="Estimated time of a round", xlabel="Mbit/s", ylabel="seconds")
     for axis in (time.xaxis, time.yaxis):

@@ -36,13 +36,15 @@ def audit(config: Config) -> Findings:
     folder = provenance.run_folder(config, true.key, len(true.cohort.clients), "leakage")
     config = msgspec.structs.replace(config, output_dir=str(folder))
     by_person = {"true": true, "shuffled": shuffle_labels(true, config)}
-    trials = {("person", labels): dataset for labels, dataset in by_person.items()}
+    variants = {("person", labels): dataset for labels, dataset in by_person.items()}
     if len(gather(true.manifest.rows, true.fingerprints)) < len(true.labels):
-        trials |= {("image", labels): split_by_image(d, config) for labels, d in by_person.items()}
+        variants |= {
+            ("image", labels): split_by_image(d, config) for labels, d in by_person.items()
+        }
 
     rows = []
-    for number, ((unit, labels), dataset) in enumerate(trials.items(), start=1):
-        say(f"Run {number} of {len(trials)}: split by {unit}, {labels} labels")
+    for number, ((unit, labels), dataset) in enumerate(variants.items(), start=1):
+        say(f"Run {number} of {len(variants)}: split by {unit}, {labels} labels")
         run = pipeline.run(config, dataset, audit="leakage")
         rows.append({"split_by": unit, "labels": labels} | _assess(run, unit))
         say("")
@@ -67,8 +69,8 @@ def split_by_image(dataset: Dataset, config: Config) -> Dataset:
     """Take every scan for another person's, in validation too, and overlook identical images."""
     rows = dataset.manifest.rows
     number = rows.sort_values("image", kind="stable").groupby("subject").cumcount() + 1
-    strangers = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str), role="")
-    manifest = replace(dataset.manifest, rows=strangers)
+    renamed = rows.assign(subject=rows["subject"] + _SCAN + number.astype(str), role="")
+    manifest = replace(dataset.manifest, rows=renamed)
     settings = msgspec.structs.replace(config.part(SplitSettings), roles_from=None)
     cohort = split(manifest, [""] * len(rows), settings)
     return replace(dataset, manifest=manifest, cohort=cohort)

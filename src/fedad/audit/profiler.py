@@ -10,7 +10,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedad.audit.meter import Memory, MeteredLink
-from fedad.config import Config
 from fedad.errors import ConfigError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
@@ -25,6 +24,7 @@ from fedad.training.learner import Learner
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Train
 from fedad.training.server_half import Link, ServerHalf
+from fedad.training.settings import CutSettings
 
 _ONE_CLIENT = Train(1, {"client": 0}, 1.0, scans=None, clients=1, loss_scale=1.0, keep=())
 
@@ -45,18 +45,20 @@ class Step:
     bytes_model: int = 0
 
 
-def at_cut(config: Config, cut: str) -> Config:
-    """The same settings with another cut. Those that need a cut go with it."""
-    without = {"u_shaped": False, "quantize": False, "splitfed": "v1"} if cut == "none" else {}
-    return msgspec.structs.replace(config, split=cut, **without)
+def at_cut(recipe: Recipe, split: str) -> Recipe:
+    """The same recipe with another cut. The settings that need a cut go with it."""
+    cut = CutSettings() if split == "none" else msgspec.structs.replace(recipe.cut, split=split)
+    return replace(recipe, cut=cut)
 
 
 class StepProfiler:
     """One network that can be cut anywhere, and a copy without values that takes its steps."""
 
-    def __init__(self, config: Config, classes: int, table_width: int, precision: str) -> None:
+    def __init__(
+        self, settings: ModelSettings, outputs: int, table_width: int, precision: str
+    ) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
-        self.network = Network(ModelSettings.of(config), classes, table_width, pretrained=False)
+        self.network = Network(settings, outputs, table_width, pretrained=False)
         self.network.run_on(self.hardware.device, self.hardware.dtype)
         # The meta device would do, but autocast passes it by.
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -65,13 +67,12 @@ class StepProfiler:
             self.network, {id(t): self.fake.from_tensor(t) for t in tensors}
         )
 
-    def step(self, config: Config, loader: BatchLoader, batch: Tensors) -> Step:
+    def step(self, recipe: Recipe, loader: BatchLoader, batch: Tensors) -> Step:
         """`batch` and `loader` matter only by their shapes."""
-        recipe = Recipe.of(config)
-        model = SplitModel(self.network, config.split, config.u_shaped)
+        model = SplitModel(self.network, recipe.cut.split, recipe.cut.u_shaped)
         try:
             with self.fake:
-                valueless = SplitModel(self.valueless, config.split, config.u_shaped)
+                valueless = SplitModel(self.valueless, recipe.cut.split, recipe.cut.u_shaped)
                 step = self._measure(valueless, recipe, loader, batch)
         except RuntimeError as error:
             if not recipe.has_user_code:

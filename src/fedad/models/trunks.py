@@ -214,7 +214,7 @@ class CustomTrunk(Trunk):
                 f"backbone._target_={target} must return a torch.nn.Module, "
                 f"not a {type(network).__name__}"
             )
-        self.network = copy.deepcopy(network)  # the factory may hand out one module twice
+        self.network = copy.deepcopy(network).cpu()  # the factory may hand out one module twice
         try:
             trace = Trace(self.network, shape)
         except Exception as error:  # the user's code
