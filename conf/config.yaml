@@ -49,6 +49,12 @@ weight_decay: 1e-4
 clip: 1.0 # each side of the cut clips its own gradient norm; null turns it off
 select: loss # the validation measure that picks the best round and the best configuration
 patience: 10 # rounds without a better value of it; null turns early stopping off
+search: false # leave the test people aside until `fedad test`
+
+# Fitted to the validation people, and stored with the model.
+threshold: null # of two classes: youden, or a probability; null predicts the likeliest class
+target_sensitivity: null # instead of threshold: the highest one that reaches this, such as 0.9
+recalibrate: false # Platt scaling of the probabilities
 
 seed: 0
 fold: null # the test fold of a cross-validation, from 0

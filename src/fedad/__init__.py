@@ -14,6 +14,7 @@ Failures are raised as `fedad.errors.FedadError`.
 from __future__ import annotations
 
 from importlib import import_module
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from fedad.audit import DECODER_STEPS
@@ -21,8 +22,7 @@ from fedad.audit.speeds import Speeds
 from fedad.files import user_path
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
-    from os import PathLike
+    from collections.abc import Collection, Iterable
     from pathlib import Path
 
     from pandas import DataFrame
@@ -45,11 +45,13 @@ __all__ = [
     "audit_leakage",
     "audit_privacy",
     "cuts",
+    "evaluate",
     "export",
     "predict",
     "prepare",
     "report",
     "sweep",
+    "test",
     "train",
 ]
 _CLASSES = {
@@ -83,6 +85,38 @@ def sweep(*overrides: str, **settings: object) -> list[Run]:
     from fedad import sweeps
 
     return sweeps.run(plan)
+
+
+def test(
+    runs: str | PathLike[str] | Iterable[str | PathLike[str]],
+    *overrides: str,
+    select: str | None = None,
+    allow: Collection[object] = (),
+    **settings: object,
+) -> list[Run]:
+    """Score the test people of runs trained with `search=True`, without training again.
+
+    Of a folder of runs, it tests the configuration with the best validation score by `select`.
+    """
+    from fedad.sweeps import chosen
+
+    return chosen.test(_paths(runs), overrides, settings, select, allow)
+
+
+def evaluate(
+    runs: str | PathLike[str] | Iterable[str | PathLike[str]],
+    *overrides: str,
+    client: str | None = None,
+    allow: Collection[object] = (),
+    **settings: object,
+) -> Run:
+    """Score a run's model, or the ensemble of several, on labelled data, into `output_dir`.
+
+    What it returns has the `result` and the `predictions`, and no model.
+    """
+    from fedad.prediction.evaluation import evaluate
+
+    return evaluate(_paths(runs), overrides, settings, client, allow)
 
 
 def prepare(
@@ -203,6 +237,10 @@ def audit_leakage(*overrides: str, **settings: object) -> Findings:
 
 def _path(typed: str | PathLike[str] | None) -> Path | None:
     return user_path(typed) if typed else None
+
+
+def _paths(typed: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[Path]:
+    return [user_path(one) for one in ([typed] if isinstance(typed, str | PathLike) else typed)]
 
 
 def _load(overrides: tuple[str, ...], settings: dict[str, object]) -> Config:

@@ -20,6 +20,7 @@ from fedad.models import model_io
 from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
 from fedad.objectives import AnyObjective
+from fedad.objectives.base import DecisionSettings
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
@@ -69,7 +70,9 @@ def locate(config: Config, loader: datasets.Loader | None = None) -> Path:
     A sweep passes one `loader` for all its jobs.
     """
     check_model(config)
-    return Simulation(config, (loader or datasets.Loader()).load(config)).folder
+    simulation = Simulation(config, (loader or datasets.Loader()).load(config))
+    simulation.objective.check_decision(config.part(DecisionSettings))
+    return simulation.folder
 
 
 def run(config: Config, dataset: Dataset | None = None, audit: str | None = None) -> Run:
@@ -101,15 +104,20 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     """Train, resume or, if the run is finished already, only open it."""
     folder = federation.folder
     earlier = Run(folder)
-    if earlier.complete:
+    if earlier.answers(config):
         say("This run is finished already.")
         return earlier
     if earlier.defect:
         say(f"{earlier.defect}, so this run is made anew.")
+    federation.objective.check_decision(config.part(DecisionSettings))
     hardware = federation.hardware()
     hardware.tune()
     facts = provenance.setup_facts(config, hardware, federation.objective.classes)
     facts |= federation.facts()
+    if config.search and facts.get("deployed"):
+        raise ConfigError("search=true is for simulations: a deployed run always ends in its test.")
+    if config.search or earlier.searched:
+        facts["search"] = True
     facts["notes"] += provenance.notes(config, facts, earlier)
     say("\n".join([_announcement(config, facts, len(federation.clients)), *facts["notes"]]))
     with record(folder, config, federation.cohort_table(), facts) as recorder:
@@ -122,7 +130,8 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
         federation.finish(recorder, outcome | {"seconds": provenance.seconds(started, history)})
-        continuation.end()
+        if not config.search:  # otherwise `fedad test` goes on from the checkpoints
+            continuation.end()
     return Run(folder)
 
 
@@ -139,13 +148,15 @@ def _train(
         "Round" if owner is None else f"{owner}: round",
     )
     done += [row | tag for row in history]
+    driver.fit_decision(best)
     trained = dict([(owner, best.weights), *federation.test(owner, driver, best).items()])
     details = msgspec.to_builtins(driver.objective) | {"table": msgspec.to_builtins(driver.encoder)}
     if driver.recipe.is_closed_form:
         details["head_settings"] = head_settings(driver.recipe.model.backbone)
     network, whole = driver.model.network, federation.self_contained
     model_io.save(federation.folder, network, trained, federation.clients, details, whole)
-    return provenance.outcome_facts(history, best.round)
+    fitted = {key: details[key] for key in ("threshold", "recalibration") if details.get(key)}
+    return provenance.outcome_facts(history, best.round) | fitted
 
 
 def _announcement(config: Config, facts: Facts, clients: int) -> str:

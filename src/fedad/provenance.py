@@ -73,6 +73,7 @@ def run_identity(config: Config, data_key: str, clients: int) -> str:
     settings["backbone"]["weights"] = weights.identify(config.backbone)
     for place in ("output_dir", "cache_dir", "roles_from"):  # the roles are in the data's key
         settings.pop(place, None)
+    settings.pop("search", None)  # testing a run of a search leaves it the same run
     return digest(settings)
 
 

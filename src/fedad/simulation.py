@@ -1,6 +1,6 @@
 """A federation in one process: one site plays every client of a data set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class Simulation:
             yield owner, self.backend
 
     def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
-        for role in _HELD_OUT:
+        for role in _HELD_OUT[:1] if self.config.search else _HELD_OUT:
             driver.evaluate(role, best.weights, best.round)
             self.tables[role][owner] = self.backend.site.prediction_table(role)
         return self.backend.personal_models() if self.config.setting == "federated" else {}
@@ -81,15 +81,23 @@ class Simulation:
         validated = pd.concat(validation.values()).sort_index()
         if self.met is not None:
             write_table(self.folder / "inherited.csv", self.met.people)
+        if self.config.search:
+            recorder.finish_untested(validated, facts)
+            return
         if None in test:
             recorder.finish(test[None], facts, validation=validated)
             return
         crossed = pd.concat(table.assign(trained_on=owner) for owner, table in test.items())
-        lots = random_numbers(name_keys(crossed["subject"]), self.config.seed, "borrowed models")
-        drawn = np.array(self.clients)[(lots * len(self.clients)).astype(int)]
-        judge = np.where(crossed["client"].isin(self.clients), crossed["client"], drawn)
+        judge = judges(crossed, self.clients, self.config.seed)
         own = crossed[crossed["trained_on"] == judge].drop(columns="trained_on")
         recorder.finish(own.sort_index(), facts, crossed, validated)
+
+
+def judges(rows: pd.DataFrame, owners: Sequence[str], seed: int) -> np.ndarray:
+    """Whose isolated model scores each row: its `client`'s, or else one drawn for its `subject`."""
+    lots = random_numbers(name_keys(rows["subject"]), seed, "borrowed models")
+    drawn = np.array(owners)[(lots * len(owners)).astype(int)]
+    return np.where(rows["client"].isin(owners), rows["client"], drawn)
 
 
 def _rows_by_owner(setting: str, dataset: Dataset) -> dict[str | None, dict[str, ClientRows]]:

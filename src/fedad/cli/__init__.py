@@ -7,12 +7,15 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
+from pathlib import Path
 
 from fedad.errors import ConfigError, FedadError
 
 COMMANDS = {
     "train": ("[key=value ...] [-m]", "one run, or with -m a sweep"),
     "prepare": ("[key=value ...]", "read, check and cache a data set; show what was found"),
+    "test": ("DIR|RUN", "test the configuration that a search chose"),
+    "evaluate": ("RUN [key=value ...]", "score a stored model on other labelled data"),
     "report": ("DIR", "tables and figures from the runs under DIR"),
     "predict": ("RUN FILE ...", "class probabilities for new scans"),
     "export": ("RUN DIR", "a copy of a run that needs no other file"),
@@ -63,6 +66,23 @@ def add_allow(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_runs(parser: argparse.ArgumentParser) -> None:
+    """Folders of runs, followed by settings. `runs_and_settings` tells them apart."""
+    parser.add_argument(
+        "words", metavar="RUN", nargs="+", help="runs or folders of runs, then key=value settings"
+    )
+    parser.add_argument("--config-dir", metavar="DIR", help="also read your own files in DIR")
+
+
+def runs_and_settings(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    runs = [word for word in options.words if "=" not in word or Path(word).is_dir()]
+    settings = [word for word in options.words if word not in runs]
+    return runs, [
+        *settings,
+        *([f"--config-dir={options.config_dir}"] if options.config_dir else []),
+    ]
+
+
 def _dispatch(words: list[str]) -> int:
     command, *rest = words or ["--help"]
     if command == "help" and rest:
@@ -79,7 +99,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _usage() -> str:
-    commands = [f"  fedad {name:8}{takes:22}{does}" for name, (takes, does) in COMMANDS.items()]
+    commands = [f"  fedad {name:9}{takes:22}{does}" for name, (takes, does) in COMMANDS.items()]
     return "\n".join(
         [
             "Federated and split learning on medical images.\n",

@@ -23,6 +23,7 @@ examples:
   fedad train data=table data.table=scans.csv 'data.classes=[CN,AD]'
   fedad train backbone=custom backbone._target_=my_module.MyNet backbone.depth=3
   fedad train -m agg=fedavg,fedprox seed=0,1,2
+  fedad train -m hydra/sweeper=optuna 'lr=tag(log,interval(1e-5,1e-2))' agg=fedavg,fedprox
   fedad train -m experiment=grid hydra/launcher=submitit_slurm
 
 main settings, with their defaults (a data source, backbone or preset may bring its own):
@@ -57,6 +58,10 @@ _MAIN_SETTINGS = {
     "lr": "the learning rate",
     "select": "the validation measure that picks the best round: {}",
     "patience": "rounds without a better validation score before stopping; null never stops",
+    "search": "true leaves the test people aside until `fedad test`",
+    "threshold": "youden, or the probability from which the second class is predicted",
+    "target_sensitivity": "fits the threshold to this sensitivity on validation data",
+    "recalibrate": "true fits the probabilities to validation data",
     "seed": "fixes the split, the clients and the training",
     "fold": "the test fold of a cross-validation, from 0",
     "folds": "how many folds there are",

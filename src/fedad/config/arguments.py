@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, QuotedString
+from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString
 from hydra.errors import HydraException
 
 from fedad import plugins
@@ -23,6 +23,7 @@ _SWEEP_FLAGS = ("-m", "--multirun")
 # Commas in these belong to the value, as in the regular expression \d{2,3}.
 _NEVER_AXES = ("output_dir", "cache_dir", "data.pattern", "data.description")
 _ASSIGNMENT = re.compile(r"(\+*\w[\w.@/-]*)\s*=(.*)", re.DOTALL)
+_INTERVAL = re.compile(r"(\w+\(.*)?interval\(.*\)")
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*({_QUOTED}|[^,]+)")
 _LIST = re.compile(rf"\[((?:{_QUOTED}|[^\]])*)\]")
@@ -36,6 +37,14 @@ class Interpolation:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A typed `interval(low, high)`, perhaps within `int()` or `tag(log, ...)`, to draw from."""
+
+    text: str
+    ends: tuple[float, float]
 
 
 @dataclass
@@ -81,12 +90,17 @@ class Arguments:
         bare = key.lstrip("+")
         if key == "config_dir":
             self.config_dir = _folder(value) if value else None
-        elif bare.startswith("hydra") or (isinstance(value, str) and not keys.takes_text(bare)):
+        elif bare.startswith("hydra") or _is_expression(bare, value):
             self._add_word(key, keys.show(value))
         else:
             is_axis = _is_many(value) and (not keys.is_list(bare) or any(map(_is_many, value)))
             values = islice(value, MAX_JOBS + 1) if self.sweep and is_axis else [value]
             self.axes[bare] = [_from_python(bare, item) for item in values]
+
+
+def _is_expression(key: str, value: object) -> bool:
+    """Whether a Python value is to be read like a word of the command line."""
+    return isinstance(value, str) and (not keys.takes_text(key) or bool(_INTERVAL.fullmatch(value)))
 
 
 def typed_keys(overrides: Sequence[str], settings: Mapping[str, Any] | None = None) -> set[str]:
@@ -121,7 +135,10 @@ def _parsed(key: str, text: str) -> list[Any]:
     if isinstance(value, Glob) or not override.is_sweep_override():
         return [value]
     if not override.is_discrete_sweep():
-        raise ConfigError(f"{key}={text}: a sweep takes lists or range().")
+        assert isinstance(value, IntervalSweep)
+        if not value.start < value.end or ("log" in value.tags and value.start <= 0):
+            raise ConfigError(f"{key}={text}: an interval must rise, and with log be above 0.")
+        return [Interval(text, (value.start, value.end))]
     try:
         return list(map(_plain, islice(override.sweep_iterator(), MAX_JOBS + 1)))
     except (HydraException, ValueError):

@@ -34,8 +34,9 @@ from fedad.plugins import CONF, user_targets
 _PRIMARY = "_fedad_config"
 # A data source's settings for a frozen, pretrained trunk.
 _FROZEN = "data/frozen"
-_LAUNCHER_EXTRAS = {
+_PLUGIN_EXTRAS = {
     "joblib": "joblib",
+    "optuna": "optuna",
     "ray": "ray",
     "submitit_local": "slurm",
     "submitit_slurm": "slurm",
@@ -54,6 +55,7 @@ class Composer:
         self._folders = [config_dir, CONF] if config_dir else [CONF]
         self.loader = _config_loader(self._folders[0])
         self._hydra = [f"hydra.searchpath=[{quote(f'file://{CONF}')}]", *hydra]
+        self.hydra_keys = {word.lstrip("+").partition("=")[0] for word in hydra}
         self._composed: dict[tuple[str, ...], tuple[DictConfig, Any]] = {}
         self._groups: dict[str, list[str]] = {}
         for folder in self._folders:
@@ -221,7 +223,7 @@ def _may_be_timm(name: str, presets: Sequence[str]) -> bool:
 
 
 def _unknown_option(group: str, choice: str, options: Sequence[str]) -> str:
-    if group == "hydra/launcher" and (extra := _LAUNCHER_EXTRAS.get(choice)):
+    if group.startswith("hydra/") and (extra := _PLUGIN_EXTRAS.get(choice)):
         return f"{group}={choice} needs fedad's `{extra}` extra: pip install '.[{extra}]'"
     others = {
         "backbone": ", or the name of a timm model",

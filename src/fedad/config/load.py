@@ -2,21 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.override_parser.types import Glob
 from omegaconf import DictConfig
 
 from fedad.config import keys
-from fedad.config.arguments import MAX_JOBS, Arguments
+from fedad.config.arguments import MAX_JOBS, Arguments, Interval
 from fedad.config.compose import Composer
 from fedad.config.schema import Config
 from fedad.config.validate import parse
 from fedad.errors import ConfigError
 
 Axes = dict[str, list[Any]]
+# An optimiser runs every trial with all values of these, since a lucky split is no better method.
+_REPEATS = ("seed", "fold", "test_site")
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,19 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`values` are the first point's, from which `composer` gives a launcher its settings."""
+    """`values` are the first point's, from which `composer` gives a launcher its settings.
+
+    For an optimiser, `space` holds the axes that it searches, and `points` only their first values.
+    """
 
     points: tuple[Point, ...]
     composer: Composer
-    values: Mapping[str, Any]
+    axes: Axes
+    space: Axes = field(default_factory=dict)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return _first(self.axes)
 
     @property
     def launcher(self) -> str:
@@ -51,6 +61,7 @@ def load(overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = Non
     arguments = Arguments.read(overrides, settings)
     composer = Composer(arguments.config_dir, arguments.hydra)
     axes = _expand(composer, arguments.axes)
+    _refuse_intervals(axes)
     for key, values in axes.items():
         if len(values) > 1:
             raise ConfigError(
@@ -64,8 +75,9 @@ def load(overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = Non
             f"{_size(preset)} runs over {', '.join(preset)}. Use `fedad train -m`, or give each "
             "of those keys one value."
         )
-    if _plugin(files, "launcher") != "basic":
-        raise ConfigError("hydra/launcher starts the jobs of a sweep: add -m, even for one job.")
+    for kind in ("launcher", "sweeper"):
+        if _plugin(files, kind) != "basic":
+            raise ConfigError(f"hydra/{kind} starts the jobs of a sweep: add -m, even for one job.")
     return parse(composer.settings(_first(axes)))
 
 
@@ -75,24 +87,63 @@ def load_sweep(overrides: Sequence[str], settings: Mapping[str, Any] | None = No
     composer = Composer(arguments.config_dir, arguments.hydra)
     typed = _expand(composer, arguments.axes)
     files = composer.files(_first(typed))
-    if _plugin(files, "sweeper") != "basic":
-        raise ConfigError("hydra/sweeper must be basic: all jobs are checked before any trains.")
     axes = _preset_axes(composer, files, typed) | typed
+    if _plugin(files, "sweeper") == "optuna":
+        return _optimised(composer, axes)
+    if _plugin(files, "sweeper") != "basic":
+        raise ConfigError("hydra/sweeper must be basic or optuna.")
+    _refuse_intervals(axes)
     if _size(axes) > MAX_JOBS:
         raise ConfigError(f"This sweep has more than {MAX_JOBS:,} jobs, which is the limit.")
     for preset in axes.get("experiment", ()):
         if _preset_axes(composer, composer.files(_first(axes) | {"experiment": preset}), axes):
             raise ConfigError("A preset that is a sweep must be the only value of experiment.")
+    return Sweep(points_of(composer, axes), composer, axes)
 
-    points = []
+
+def points_of(composer: Composer, axes: Axes, named: Collection[str] = ()) -> tuple[Point, ...]:
+    """Every combination. Its name lists the keys that vary, and those in `named`."""
+    shown, points = [key for key in axes if len(axes[key]) > 1 or key in named], []
     for combination in itertools.product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
-        name = " ".join(f"{key}={keys.show(values[key])}" for key in axes if len(axes[key]) > 1)
+        name = " ".join(f"{key}={keys.show(values[key])}" for key in shown)
         try:
             points.append(Point(name, parse(composer.settings(values))))
         except ConfigError as error:
             raise ConfigError(f"{error}\nIn the job: {name}" if name else str(error)) from None
-    return Sweep(tuple(points), composer, _first(axes))
+    return tuple(points)
+
+
+def _optimised(composer: Composer, axes: Axes) -> Sweep:
+    """A search, with each value and each end of an interval checked beside the others' first."""
+    _refuse_intervals({key: axes[key] for key in _REPEATS if key in axes}, "list its values")
+    if axes.setdefault("search", [True]) != [True]:
+        raise ConfigError("hydra/sweeper=optuna never sees a test score: leave out search.")
+    space = {
+        key: values
+        for key, values in axes.items()
+        if key not in _REPEATS and (len(values) > 1 or isinstance(values[0], Interval))
+    }
+    if not space:
+        raise ConfigError("hydra/sweeper=optuna needs values, as in 'lr=interval(1e-4,1e-2)'.")
+    if fixed := space.keys() & {"select", "task", "output_dir", "folds", "roles_from"}:
+        raise ConfigError(f"{min(fixed)} needs one value, or the trials could not be compared.")
+    tried = {k: list(v[0].ends) if isinstance(v[0], Interval) else v for k, v in space.items()}
+    start = axes | {key: values[:1] for key, values in tried.items()}
+    for key, values in tried.items():
+        try:
+            points_of(composer, {k: v[:1] for k, v in start.items()} | {key: values})
+        except ConfigError as error:
+            if isinstance(interval := space[key][0], Interval) and "a whole number" in str(error):
+                raise ConfigError(f"{error}\nFor whole numbers: int({interval.text})") from None
+            raise
+    return Sweep(points_of(composer, start, space), composer, start, space)
+
+
+def _refuse_intervals(axes: Axes, advice: str = "add -m hydra/sweeper=optuna") -> None:
+    for key, (first, *_) in axes.items():
+        if isinstance(first, Interval):
+            raise ConfigError(f"{key}={first.text} is for an optimiser to draw from: {advice}.")
 
 
 def _plugin(files: DictConfig, kind: str) -> str:
@@ -119,7 +170,8 @@ def _preset_axes(composer: Composer, files: DictConfig, typed: Axes) -> Axes:
 
 
 def _first(axes: Axes) -> dict[str, Any]:
-    return {key: values[0] for key, values in axes.items()}
+    firsts = {key: values[0] for key, values in axes.items()}
+    return {key: v.ends[0] if isinstance(v, Interval) else v for key, v in firsts.items()}
 
 
 def _size(axes: Axes) -> int:

@@ -76,6 +76,10 @@ class Config(Section, frozen=True):
     momentum: Share = 0.0
     select: Literal["loss", "accuracy", "balanced_accuracy", "auc", "f1"] = "loss"
     loss: dict[str, Any] | None = None
+    threshold: Literal["youden"] | Annotated[float, Meta(gt=0, lt=1)] | None = None
+    target_sensitivity: Annotated[float, Meta(gt=0, le=1)] | None = None
+    recalibrate: bool = False
+    search: bool = False
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that one part needs, as a struct whose fields are named like this one's."""
@@ -113,6 +117,12 @@ class Config(Section, frozen=True):
             "or backbone.standardize=false": (
                 bool(backbone.networks) and backbone.standardize and backbone.frozen != STAGES
             ),
+            "threshold and target_sensitivity both set the threshold: use one": bool(
+                self.threshold and self.target_sensitivity
+            ),
+            "threshold, target_sensitivity and recalibrate are for task=classification, not for "
+            f"task={self.task}": self.task != "classification"
+            and bool(self.threshold or self.target_sensitivity or self.recalibrate),
             "splitfed=v2 needs a cut: set split to a stage": unsplit and self.splitfed == "v2",
             "u_shaped=true needs a cut: set split to a stage": unsplit and self.u_shaped,
             "quantize=true needs a cut: set split to a stage": unsplit and self.quantize,

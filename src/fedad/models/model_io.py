@@ -89,6 +89,12 @@ def load(folder: Path, settings: ModelSettings, client: str | None = None) -> St
     return StoredModel(network.eval(), details)
 
 
+def owners(folder: Path) -> list[str]:
+    """The clients that have a model of their own in `folder`, in the run's order."""
+    files = sorted(_client_files(folder), key=lambda path: int(path.stem))
+    return [tensors.read(path)[1]["client"] for path in files]
+
+
 def copy_whole(folder: Path, settings: ModelSettings, target: Path) -> None:
     """Copy a run's model files to the folder `target`, with the frozen layers in them."""
     has_global = (folder / _GLOBAL).exists()

@@ -27,6 +27,14 @@ class HeldOutMoments:
     cross_covariance: np.ndarray  # a row per score, a column per target
 
 
+class DecisionSettings(Struct, frozen=True):
+    """What is fitted to the validation people once the best round is chosen."""
+
+    threshold: str | float | None = None
+    target_sensitivity: float | None = None
+    recalibrate: bool = False
+
+
 class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
     """What a model learns and how it is scored. Its fields are sent to sites and stored with it.
 
@@ -74,8 +82,19 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
         raise NotImplementedError
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
-        """The predictions as columns of a table."""
+        """The predictions as columns of a table, after what `fit_decision` has fitted."""
         raise NotImplementedError
+
+    def ensemble(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The `columns` of several models together, from the means of those that are numbers."""
+        return means
+
+    def check_decision(self, settings: DecisionSettings) -> None:
+        """Refuse, before training, settings that `fit_decision` could not follow."""
+
+    def fit_decision(self, validation: Statistics, settings: DecisionSettings) -> Self:
+        """This objective with a threshold or recalibration, from summed validation `statistics`."""
+        return self
 
     def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
         """What `agg=ridge` regresses on: float64, shaped (scans, any fixed number)."""

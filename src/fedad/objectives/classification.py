@@ -1,23 +1,27 @@
 """Classification: a logit per class, and cross-entropy."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from fedad.data.manifest import Manifest
-from fedad.objectives.base import HeldOutMoments, Objective, Statistics
+from fedad.errors import ConfigError, DataError
+from fedad.objectives import decision
+from fedad.objectives.base import DecisionSettings, HeldOutMoments, Objective, Statistics
 from fedad.results import metrics
 
-# An AUC needs ranks, and ranks cannot be summed. Counts in narrow bins of the log-odds can.
-_BINS, _LARGEST_LOG_ODDS = 4096, 12.0
 _FLATTEST = 0.01  # the spread of the logits of a ridge fit that predicts nothing
 
 
 class Classification(Objective, frozen=True):
     classes: tuple[str, ...]
+    # The second class is predicted from this probability on. None: the likeliest class is.
+    threshold: float | None = None
+    recalibration: tuple[tuple[float, float], ...] = ()  # see `decision.recalibrate`
 
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False} | dict.fromkeys(
         ("accuracy", "balanced_accuracy", "auc", "f1"), True
@@ -48,10 +52,12 @@ class Classification(Objective, frozen=True):
         ranked = [1] if self.width == 2 else range(self.width)
         # The floor keeps a certain mistake finite.
         likelihood = predictions[np.arange(len(targets)), targets].clip(1e-300)
+        # An AUC needs ranks, and ranks cannot be summed. Counts in narrow bins of the log-odds can.
+        histograms = [decision.histogram(predictions[:, c], targets == c) for c in ranked]
         return {
             "loss": -np.log(likelihood).sum(),
             "confusion": metrics.confusion(targets, predictions),
-            "histograms": np.stack([_histogram(predictions[:, c], targets == c) for c in ranked]),
+            "histograms": np.stack(histograms),
         }
 
     def scores(self, statistics: Statistics) -> dict[str, float | None]:
@@ -66,8 +72,44 @@ class Classification(Objective, frozen=True):
         }
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
+        if self.recalibration:
+            predictions = decision.recalibrate(predictions, np.array(self.recalibration))
         each = {f"p_{name}": p for name, p in zip(self.classes, predictions.T, strict=True)}
-        return {"predicted": np.array(self.classes)[predictions.argmax(axis=1)], **each}
+        if self.threshold is not None:
+            each["threshold"] = np.full(len(predictions), self.threshold)
+        return self.ensemble(each)
+
+    def ensemble(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        probabilities = np.stack([means[f"p_{name}"] for name in self.classes], axis=1)
+        codes = metrics.decide(probabilities, means.get("threshold"))
+        return {"predicted": np.array(self.classes)[codes], **means}
+
+    def check_decision(self, settings: DecisionSettings) -> None:
+        asked = [key for key in ("threshold", "target_sensitivity") if getattr(settings, key)]
+        if asked and self.width != 2:
+            raise ConfigError(
+                f"{asked[0]} needs two classes, and the data has {self.width}: "
+                f"{', '.join(self.classes)}. Choose two with data.classes, or merge some with "
+                "data.relabel. recalibrate=true works with any number."
+            )
+
+    def fit_decision(self, validation: Statistics, settings: DecisionSettings) -> Self:
+        fixed = None if isinstance(settings.threshold, str) else settings.threshold
+        fits_cut = settings.threshold == "youden" or settings.target_sensitivity is not None
+        if not (fits_cut or settings.recalibrate):
+            return replace(self, threshold=fixed)
+        histograms = validation["histograms"].clip(0)
+        if not histograms.any(axis=2).all():
+            raise DataError(
+                "threshold, target_sensitivity and recalibrate are fitted to the validation "
+                "people, who lack a class. Add people, or leave those settings out."
+            )
+        lines = tuple(map(decision.fit_platt, histograms)) if settings.recalibrate else ()
+        if fits_cut:
+            slope, intercept = lines[0] if lines else (1.0, 0.0)
+            cut = decision.fit_cut(histograms[0], settings.target_sensitivity)
+            fixed = float(decision.sigmoid(slope * cut + intercept))
+        return replace(self, threshold=fixed, recalibration=lines)
 
     def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
         return np.eye(self.width)[targets]
@@ -91,11 +133,3 @@ class Classification(Objective, frozen=True):
             slope = max(np.trace(class_means) / within, _FLATTEST / np.sqrt(variance))
         prior = np.log(np.where(shares > 0, shares, 0.5 / (moments.people + self.width)))
         return np.diag(slope * inverse), prior - slope * inverse * class_means.diagonal() / 2
-
-
-@np.errstate(divide="ignore")
-def _histogram(probability: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    """The negatives' and the positives' counts in each bin, shaped (2, bins)."""
-    log_odds = np.log(probability) - np.log1p(-probability.clip(max=1))
-    bins = ((log_odds / _LARGEST_LOG_ODDS + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int)
-    return np.bincount(bins + _BINS * positive, minlength=2 * _BINS).reshape(2, _BINS)

@@ -114,14 +114,7 @@ def _notes(run: Run, client: str | None, table: pd.DataFrame, complete: bool) ->
     used = share(table["trained_on"].isin(["yes", "validation"]))
     unknown = share(table["trained_on"] == "unknown")
     incomplete = share(table["missing"] != "")
-    if complete:
-        why = "they name no ID"
-    elif run.cohort is not None:
-        why = "nobody knows who trained its starting weights"
-    elif run.result.get("deployed"):
-        why = "the run's list of people stayed at its sites"
-    else:
-        why = "the folder has no cohort.csv"
+    why = "they name no ID" if complete else train_overlap.why_unknown(run)
     notes = {
         f"The model was trained or validated on the people in {used}: see trained_on.": used,
         f"Cannot tell if the model was trained on the people in {unknown}: {why}.": unknown,

@@ -109,7 +109,7 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     notes = []
     for feature in encoder.features if encoder else ():
         if isinstance(feature, Category):
-            notes += _unseen(feature, features[feature.name], path)
+            notes += unseen_categories(feature, features[feature.name], path)
             gaps[feature.name] = ~features[feature.name].isin(list(feature.shares))
     if reads_images:
         gaps.insert(0, "image", images == "")
@@ -118,7 +118,7 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     return Cases(subjects.tolist(), images.tolist(), paths, features, missing, tuple(notes))
 
 
-def _unseen(feature: Category, column: pd.Series, path: Path) -> list[str]:
+def unseen_categories(feature: Category, column: pd.Series, path: Path) -> list[str]:
     """A rare category may be new to the model. If all are, the table spells them differently."""
     given = set(column.dropna())
     if not (new := given - set(feature.shares)):

@@ -11,6 +11,7 @@ import pandas as pd
 from fedad.data.people import loose_id
 from fedad.data.train_overlap import Met
 from fedad.prediction.cases import Cases
+from fedad.results.run import Run
 
 # By role, the nearest to training first.
 _VERDICTS = {"train": "yes", "val": "validation", "test": "no"}
@@ -49,6 +50,15 @@ def recognise(
         else:  # without an ID, this may still be another scan of someone it knows
             rows.append((verdicts["test"] if subject else "unknown", ""))
     return pd.DataFrame(rows, columns=["trained_on", "match"])
+
+
+def why_unknown(run: Run) -> str:
+    """Why a run's list of the people whom its model has met is not complete."""
+    if run.cohort is not None:
+        return "nobody knows who trained its starting weights"
+    if run.result.get("deployed"):
+        return "the run's list of people stayed at its sites"
+    return "the folder has no cohort.csv"
 
 
 def _stem(image: str) -> str:

@@ -50,18 +50,32 @@ def from_confusion(matrix: ArrayLike) -> Scores:
     return _main(from_counts(counts, np.zeros(1))) | dict.fromkeys(("auc", "auprc", "brier"))
 
 
-def confusion(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def decide(probabilities: np.ndarray, threshold: np.ndarray | None = None) -> np.ndarray:
+    """Each row's predicted class: the likeliest or, of two, the second from its `threshold` on."""
+    if threshold is None:
+        return probabilities.argmax(axis=1)
+    return (probabilities[:, 1] >= threshold).astype(np.int64)
+
+
+def confusion(
+    labels: np.ndarray, probabilities: np.ndarray, threshold: np.ndarray | None = None
+) -> np.ndarray:
     """Counts of scans, with a row per true class and a column per predicted class."""
     classes = probabilities.shape[1]
-    cells = labels * classes + probabilities.argmax(axis=1)
+    cells = labels * classes + decide(probabilities, threshold)
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
-def measure(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamples) -> Draws:
+def measure(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    resamples: Resamples,
+    threshold: np.ndarray | None = None,
+) -> Draws:
     """Every metric but those of calibration, in each resample."""
     classes, weights = probabilities.shape[1], resamples.weights
     extra = _extra(labels, resamples)
-    cells = labels * classes + probabilities.argmax(axis=1)
+    cells = labels * classes + decide(probabilities, threshold)
     counts = np.zeros((classes**2, weights.shape[1]))
     for cell in np.unique(cells):
         counts[cell] = weights[cells == cell].sum(axis=0)
@@ -143,22 +157,30 @@ def calibration(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamp
 
 
 def within(
-    labels: np.ndarray, probabilities: np.ndarray, strata: np.ndarray, resamples: Resamples
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    strata: np.ndarray,
+    resamples: Resamples,
+    threshold: np.ndarray | None = None,
 ) -> Draws:
     """AUC and balanced accuracy that compare people of the same stratum only.
 
     A model that knows nothing but each stratum's mix of classes scores chance. Strata have
     Mantel-Haenszel weights, and a single stratum gives the ordinary metrics.
     """
-    sums = within_sums(labels, probabilities, strata, resamples.weights)
+    sums = within_sums(labels, probabilities, strata, resamples.weights, threshold)
     return within_from_sums(sums, probabilities.shape[1], _extra(labels, resamples))
 
 
 def within_sums(
-    labels: np.ndarray, probabilities: np.ndarray, strata: np.ndarray, weights: np.ndarray
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    strata: np.ndarray,
+    weights: np.ndarray,
+    threshold: np.ndarray | None = None,
 ) -> np.ndarray:
     """The terms of `within`, which add up over strata: (positive classes, 4, resamples)."""
-    classes, predicted = probabilities.shape[1], probabilities.argmax(axis=1)
+    classes, predicted = probabilities.shape[1], decide(probabilities, threshold)
     codes = positives(classes)
     sums = np.zeros((len(codes), 4, weights.shape[1]))
     for stratum in np.unique(strata):

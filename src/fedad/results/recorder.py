@@ -116,6 +116,12 @@ class Recorder:
         self._result |= {**facts, **scores}
         self._store("finished")
 
+    def finish_untested(self, validation: pd.DataFrame, facts: Facts) -> None:
+        """Mark a run of a search as finished, with nothing but its validation predictions."""
+        self._result |= facts
+        write_table(self.folder / "validation.csv", validation)
+        self._store("finished")
+
     def _stop(self, error: BaseException) -> None:
         if self._result["status"] == "finished":
             return

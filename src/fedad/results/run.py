@@ -21,6 +21,7 @@ from fedad.results.schema import Result
 
 # A job that died before its first write has no result.json, and is known by its name.
 _BEGUN = {"config.yaml", "train.log"}
+_TEXT_OF_PREDICTIONS = ("subject", "label", "predicted", "image", "site", "client")
 _RUN_NAME = re.compile(r".+-s\d+(-f\d+)?-[0-9a-f]{10}")
 
 
@@ -70,6 +71,8 @@ class Run:
             raise DataError(
                 f"{run.path} is a control run of a {audit} audit, whose labels may be shuffled."
             )
+        if "evaluation" in run.result:
+            raise DataError(f"{run.path} is an evaluation, and holds no model: name its run.")
         return run
 
     @cached_property
@@ -129,6 +132,27 @@ class Run:
         return self.defect is None and self.status == "finished"
 
     @property
+    def tested(self) -> bool:
+        """Whether the run has test scores. One of a search has none until `fedad test`."""
+        return "test" in self.result
+
+    @property
+    def searched(self) -> bool:
+        """Whether the run was trained with `search=true`. This never raises."""
+        return not self.defect and self.status != "missing" and bool(self.result.get("search"))
+
+    def validation_score(self, name: str) -> float:
+        """At the best round, or NaN. For an isolated run, the mean of the clients that have it."""
+        outcomes = self.result.get("loops", {}).values() or [self.result]
+        values = ((outcome.get("validation") or {}).get(name) for outcome in outcomes)
+        defined = [value for value in values if value is not None]
+        return float(np.mean(defined)) if defined else np.nan
+
+    def answers(self, config: Config) -> bool:
+        """Whether `config`, whose folder this is, has nothing left to do."""
+        return self.complete and (config.search or self.tested)
+
+    @property
     def model_files(self) -> list[Path]:
         return schema.model_files(self.path)
 
@@ -151,8 +175,12 @@ class Run:
 
     @cached_property
     def predictions(self) -> pd.DataFrame | None:
-        text = ("subject", "label", "predicted", "image", "site", "client")
-        return self._table("predictions.csv", text)
+        return self._table("predictions.csv", _TEXT_OF_PREDICTIONS)
+
+    @cached_property
+    def validation(self) -> pd.DataFrame | None:
+        """The best round's predictions for the validation people, like `predictions`."""
+        return self._table("validation.csv", _TEXT_OF_PREDICTIONS)
 
     @cached_property
     def cross_site(self) -> pd.DataFrame | None:
@@ -167,6 +195,8 @@ class Run:
             test = self.result.get("test", {})
             shown = ("accuracy", "balanced_accuracy", "auc", "mae", "c_index")
             details += [f"{name}={test[name]:.3f}" for name in shown if test.get(name) is not None]
+            if not self.tested:
+                details.append("not tested")
             if self.result.get("synthetic"):
                 details.append("synthetic")
         return f"<Run {self.path}: {', '.join(details)}>"

@@ -42,7 +42,9 @@ class Outcome(TypedDict, total=False):
 
     best_round: int | None
     rounds: int | None
-    validation: Scores | None
+    validation: Scores | None  # before any threshold or recalibration
+    threshold: float
+    recalibration: list[list[float]]  # slopes and intercepts, on the log-odds
 
 
 class DataFacts(TypedDict, total=False):
@@ -67,6 +69,17 @@ class StoredNote(TypedDict):
 class WarmStart(TypedDict):
     people: int  # who trained or selected the starting weights
     known: bool  # False if there may have been others
+
+
+class Evaluation(TypedDict):
+    """What `fedad evaluate` scored, and on whom."""
+
+    runs: list[str]  # the names of their folders
+    client: str | None
+    source: str
+    left_out: int  # people whom every model has met
+    partly_met: int  # people who are scored by only some of the models
+    known: bool  # False if the models may have met others too
 
 
 class Result(Assessment, Outcome, total=False):
@@ -96,6 +109,8 @@ class Result(Assessment, Outcome, total=False):
     notes: list[str]
     note_details: list[StoredNote]
     audit: str
+    search: bool  # such a run has no `test` until `fedad test`
+    evaluation: Evaluation  # such a folder holds no model
     deployed: bool
     masked: bool  # whether the server saw only sums over the sites
     absent: dict[str, list[int]]

@@ -103,7 +103,10 @@ class Scorer(ABC):
 
 @dataclass(frozen=True)
 class ClassificationScorer(Scorer):
-    """Class codes against probabilities."""
+    """Class codes against probabilities.
+
+    If the model has a threshold, it is a further column of `output`, since each fold has its own.
+    """
 
     classes: tuple[str, ...]
     majority: str
@@ -142,18 +145,28 @@ class ClassificationScorer(Scorer):
         return metrics.NAMES.get(metric, metric.capitalize())
 
     def arrays(self, predictions: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        return arrays(predictions, self.classes)
+        labels, output = arrays(predictions, self.classes)
+        if "threshold" in predictions:
+            output = np.c_[output, predictions["threshold"].to_numpy(dtype=float)]
+        return labels, output
+
+    def unpack(self, output: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The probabilities in `output`, and each row's threshold if there is one."""
+        width = len(self.classes)
+        return output[:, :width], output[:, width] if output.shape[1] > width else None
 
     def measure(self, truth: np.ndarray, output: np.ndarray, resamples: Resamples) -> Draws:
-        return metrics.measure(truth, output, resamples)
+        probabilities, threshold = self.unpack(output)
+        return metrics.measure(truth, probabilities, resamples, threshold)
 
     def details(self, truth: np.ndarray, output: np.ndarray, resamples: Resamples) -> Draws:
-        return metrics.calibration(truth, output, resamples)
+        return metrics.calibration(truth, self.unpack(output)[0], resamples)
 
     def within(
         self, truth: np.ndarray, output: np.ndarray, strata: np.ndarray, resamples: Resamples
     ) -> Draws:
-        return metrics.within(truth, output, strata, resamples)
+        probabilities, threshold = self.unpack(output)
+        return metrics.within(truth, probabilities, strata, resamples, threshold)
 
     def constant_output(self, training: pd.DataFrame) -> np.ndarray:
         labels = training["label"].tolist()
@@ -168,7 +181,7 @@ class ClassificationScorer(Scorer):
         return scores | {"brier": metrics.scores(truth, shares)["brier"]}
 
     def facts(self, truth: np.ndarray, output: np.ndarray) -> dict[str, Any]:
-        return {"confusion": metrics.confusion(truth, output).tolist()}
+        return {"confusion": metrics.confusion(truth, *self.unpack(output)).tolist()}
 
     def stored(self, result: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         scores, intervals = super().stored(result)

@@ -21,13 +21,18 @@ def describe(run: Run) -> str:
         state = ": ".join(filter(None, [run.status, result.get("error")]))
         return f"Not finished ({state})\nRun folder: {run.path}"
     scorer = scorer_for(result)
-    remarks = [*_verdict(scorer, result), *(note for note in run.notes if note.important)]
+    remarks = [*_decision(result), *(note for note in run.notes if note.important)]
     remarks += [CAVEATS[caveat] for caveat in caveats(result)]
+    remarks.append(f"{'Folder' if 'evaluation' in result else 'Run folder'}: {run.path}")
+    if not run.tested:
+        select = run.config["select"]
+        score = f"Validation {scorer.noun(select)}: {number(run.validation_score(select))}."
+        return "\n".join([f"{score} The test people are left aside until `fedad test`.", *remarks])
     blocks = [
         [_heading(result), *_overall(scorer, result)],
         _breakdown("Class", result.get("per_class", {}), {name: NAMES[name] for name in RATES[:3]}),
         _places(scorer, result),
-        [*remarks, f"Run folder: {run.path}"],
+        [*_verdict(scorer, result), *remarks],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -36,11 +41,23 @@ def _heading(result: Result) -> str:
     tested = count(result["scans"], "scan")
     if result["people"]:
         tested += f" of {count(result['people'], 'person', 'people')}"
+    if about := result.get("evaluation"):
+        runs = about["runs"]
+        models = f"the model of {runs[0]}" if len(runs) == 1 else f"an ensemble of {len(runs)} runs"
+        return f"Tested on {tested} in {about['source']}, with {models}"
     if result.get("best_round") is None:
         return f"Tested on {tested}, each with the best model of their own client"
     return (
         f"Tested on {tested}, with the model of round {result['best_round']} of {result['rounds']}"
     )
+
+
+def _decision(result: Result) -> list[str]:
+    lines = ["Probabilities are recalibrated on the validation people."]
+    lines = lines if result.get("recalibration") else []
+    if threshold := result.get("threshold"):
+        lines.append(f"{result['classes'][1]} is predicted from a probability of {threshold:.3f}.")
+    return lines
 
 
 def _overall(scorer: Scorer, result: Result) -> list[str]:

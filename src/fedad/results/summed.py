@@ -16,7 +16,7 @@ from fedad.errors import RunError
 from fedad.results import bootstrap, metrics
 from fedad.results.bootstrap import Draws, share
 from fedad.results.estimates import Estimates, Predictions, chance_p
-from fedad.results.scorers import scorer_for
+from fedad.results.scorers import ClassificationScorer, scorer_for
 
 Arrays = dict[str, np.ndarray]
 Ask = Callable[[str, Arrays], Arrays]  # sends a step's name and arrays, and returns the sites' sum
@@ -36,8 +36,9 @@ def site_sums(
         training: The training rows of its cohort.csv.
     """
     scorer = scorer_for({"majority": None, **task})
+    assert isinstance(scorer, ClassificationScorer)
     predictions = Predictions.of(scorer, test)
-    labels, probabilities = predictions.truth, predictions.output
+    labels, (probabilities, threshold) = predictions.truth, scorer.unpack(predictions.output)
     classes = probabilities.shape[1]
     codes = metrics.positives(classes)
     with np.errstate(divide="ignore"):
@@ -52,7 +53,7 @@ def site_sums(
     drawn = np.random.default_rng().standard_exponential((len(people), bootstrap.RESAMPLES))
     weights = np.c_[np.ones(len(people)), drawn][person]
     confusion = np.zeros((classes, classes, weights.shape[1]))
-    np.add.at(confusion, (labels, probabilities.argmax(axis=1)), weights)
+    np.add.at(confusion, (labels, metrics.decide(probabilities, threshold)), weights)
     outranked = np.zeros((len(codes), 2, weights.shape[1]))
     for place, code in enumerate(codes):
         side = (labels == code).astype(int)
@@ -67,7 +68,9 @@ def site_sums(
         "confusion": confusion,
         "outranked": outranked,
         "errors": (errors @ weights)[None],
-        "within": metrics.within_sums(labels, probabilities, predictions.strata, weights),
+        "within": metrics.within_sums(
+            labels, probabilities, predictions.strata, weights, threshold
+        ),
         "training": training["label"]
         .value_counts()
         .reindex(task["classes"], fill_value=0)

@@ -13,6 +13,8 @@ CAVEATS = {
     "lost a site": "Lost a site: it missed rounds or the test, so this is not the complete run.",
     "may have met its test people": "May have met its test people: it is not known who trained "
     "the weights that it started from.",
+    "may have met these people": "May have met these people: the list of those who trained the "
+    "model is not complete.",
     "audit": "An audit's control run: these figures are not a result.",
 }
 
@@ -49,6 +51,7 @@ def caveats(result: Mapping[str, Any]) -> list[str]:
         "deployed": result.get("deployed"),
         "lost a site": result.get("absent"),
         "may have met its test people": result.get("warm_start", {}).get("known") is False,
+        "may have met these people": result.get("evaluation", {}).get("known") is False,
         "audit": result.get("audit"),
     }
     return [caveat for caveat, applies in found.items() if applies]

@@ -3,6 +3,7 @@
 import gc
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fedad import pipeline
@@ -13,24 +14,34 @@ from fedad.data.dataset import Loader
 from fedad.errors import FedadError, RunError
 from fedad.results.run import Run
 from fedad.results.wording import count
+from fedad.simulation import Simulation
 from fedad.sweeps.job import Job
 from fedad.training.hardware import Hardware
 
 
 def run(sweep: Sweep) -> list[Run]:
-    """The sweep's runs, once all have finished. Otherwise a `RunError` that lists the failures."""
+    """The sweep's runs, once all have finished. Otherwise a `RunError` that lists the failures.
+
+    An optimiser's failed trials are no error, and are left out.
+    """
     loader = Loader()
     jobs = check(sweep, loader)
-    missing = [job for job in jobs if not Run(job.folder).complete]
-    earlier = len(jobs) - len(missing)
-    say(f"{count(len(jobs), 'job')}: {earlier} finished earlier, {len(missing)} to run.")
-    if sweep.launcher == "basic" or not missing:
-        errors = _in_turn(missing, loader)
-    else:
-        from fedad.sweeps.launch import launch
+    if sweep.space:
+        from fedad.sweeps.optuna_search import Trials
 
-        errors = launch(sweep, missing)
-    return _close(jobs, {job.folder: error for job, error in zip(missing, errors, strict=True)})
+        trials = Trials(sweep, partial(check, loader=loader), partial(_execute, sweep, loader))
+        config = sweep.points[0].config
+        objective = Simulation(config, loader.load(config)).objective
+        jobs = trials.run(objective.higher_is_better[config.select])
+    else:
+        earlier = sum(job.done for job in jobs)
+        say(f"{count(len(jobs), 'job')}: {earlier} finished earlier, {len(jobs) - earlier} to run.")
+        _account(jobs, _execute(sweep, loader, jobs))
+    runs, folder = [Run(job.folder) for job in jobs], jobs[0].point.config.output_dir
+    searched = [run for run, job in zip(runs, jobs, strict=True) if job.point.config.search]
+    advice = _best(searched, folder) if searched else "All finished."
+    say(f"\n{advice} For tables and figures: fedad report {shlex.quote(folder)}")
+    return runs
 
 
 def check(sweep: Sweep, loader: Loader) -> list[Job]:
@@ -60,6 +71,31 @@ def _check(point: Point, loader: Loader, on_cluster: bool) -> Path:
         raise type(error)(f"{error}\nIn the job: {point.name}") from None
 
 
+def _execute(sweep: Sweep, loader: Loader, jobs: Sequence[Job]) -> dict[Path, str | None]:
+    """Run the jobs that are not done. Return what went wrong, if anything, by their folders."""
+    missing = [job for job in jobs if not job.done]
+    if sweep.launcher == "basic" or not missing:
+        errors = _in_turn(missing, loader)
+    else:
+        from fedad.sweeps.launch import launch
+
+        errors = launch(sweep, missing)
+    return {job.folder: error for job, error in zip(missing, errors, strict=True)}
+
+
+def _best(runs: Sequence[Run], folder: str) -> str:
+    """Each cohort's best configuration, and the command that tests it."""
+    from fedad.results.report.search import searches
+
+    found, lines = searches(runs), []
+    beside = {run.path for run in Run.find(folder) if run.searched}
+    alone = len(found) == 1 and beside == {run.path for run in runs}
+    for search in found:
+        named = [folder] if alone else [str(run.path) for run in search.ranked[0].runs]
+        lines += [search.finding, f"To test it, once: fedad test {shlex.join(named)}"]
+    return "\n".join([*lines, "The others stay untested."])
+
+
 def _in_turn(jobs: Sequence[Job], loader: Loader) -> list[str | None]:
     errors = []
     try:
@@ -76,7 +112,7 @@ def _in_turn(jobs: Sequence[Job], loader: Loader) -> list[str | None]:
     return errors
 
 
-def _close(jobs: Sequence[Job], errors: dict[Path, str | None]) -> list[Run]:
+def _account(jobs: Sequence[Job], errors: dict[Path, str | None]) -> None:
     say("")
     width = max(len(job.name) for job in jobs)
     for job in jobs:
@@ -90,6 +126,3 @@ def _close(jobs: Sequence[Job], errors: dict[Path, str | None]) -> list[Run]:
     if failures:
         heading = f"{len(failures)} of {len(jobs)} jobs failed:"
         raise RunError("\n".join([heading, *failures, "Repeat the command to run only these."]))
-    folder = shlex.quote(jobs[0].point.config.output_dir)
-    say(f"\nAll finished. For tables and figures: fedad report {folder}")
-    return [Run(job.folder) for job in jobs]

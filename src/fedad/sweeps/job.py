@@ -17,6 +17,7 @@ from fedad.config.load import Point
 from fedad.console import console
 from fedad.data.dataset import Loader
 from fedad.errors import FedadError, RunError
+from fedad.results.run import Run
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Job:
     @property
     def log(self) -> Path:
         return self.folder / "train.log"
+
+    @property
+    def done(self) -> bool:
+        return Run(self.folder).answers(self.point.config)
 
     def run(self, loader: Loader, echo: bool) -> str | None:
         """Train, and return what went wrong, if anything."""

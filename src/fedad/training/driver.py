@@ -15,6 +15,7 @@ from fedad.models.network import Network
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed, under
 from fedad.objectives import AnyObjective
+from fedad.objectives.base import DecisionSettings
 from fedad.seeds import derive_seed, generator, random_bits
 from fedad.training import requests, ridge, table_sums
 from fedad.training.aggregator import Aggregator, ServerContext
@@ -151,14 +152,26 @@ class Driver:
 
     def evaluate(self, role: Role, weights: Tensors, number: int) -> dict[str, float | None]:
         """The scores of round `number`'s model on all the sites' scans of a role together."""
-        total = self.backend.total(requests.Evaluate(role, number), prefixed("weights/", weights))
-        scores = self.objective.scores(_arrays(total))
+        statistics = self._statistics(role, weights, number)
+        scores = self.objective.scores(statistics)
+        if role == "val" and number == 1:  # fails now, rather than after the last round
+            self.objective.fit_decision(statistics, self.recipe.decision)
         if role == "val" and scores[self.settings.select] is None:
             raise DataError(
                 f"select={self.settings.select} is undefined on these validation people, who lack "
                 "a class. Use select=loss."
             )
         return scores
+
+    def fit_decision(self, best: State) -> None:
+        """Fit the threshold and recalibration, if any. Sites get them with the next `evaluate`."""
+        if self.recipe.decision != DecisionSettings():
+            validation = self._statistics("val", best.weights, best.round)
+            self.objective = self.objective.fit_decision(validation, self.recipe.decision)
+
+    def _statistics(self, role: Role, weights: Tensors, number: int) -> dict[str, np.ndarray]:
+        request = requests.Evaluate(role, number, self.objective)
+        return _arrays(self.backend.total(request, prefixed("weights/", weights)))
 
     def _train_request(self, state: State) -> requests.Train:
         settings, clients, number = self.settings, self.backend.clients, state.round + 1

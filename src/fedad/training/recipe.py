@@ -1,7 +1,7 @@
 """How a model is trained: the settings of each part, with the aggregator and the loss built."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
@@ -12,6 +12,7 @@ from fedad.config import STAGES, Config
 from fedad.config.schema import Augment
 from fedad.errors import ConfigError
 from fedad.models.settings import ModelSettings
+from fedad.objectives.base import DecisionSettings
 from fedad.training import aggregators
 from fedad.training.aggregator import Aggregator
 from fedad.training.settings import BatchSettings, CutSettings, OptimizerSettings, RoundSettings
@@ -33,6 +34,7 @@ class Recipe:
     aggregator: Aggregator
     loss: Loss | None = None  # None is the objective's own
     has_user_code: bool = False
+    decision: DecisionSettings = field(default_factory=DecisionSettings)
 
     def __post_init__(self) -> None:
         if self.is_closed_form and (needed := _missing_for_ridge(self)):
@@ -62,6 +64,7 @@ class Recipe:
             batches=config.part(BatchSettings),
             augment=config.augment,
             aggregator=aggregator,
+            decision=config.part(DecisionSettings),
             loss=_build_loss(config.loss) if config.loss else None,
             has_user_code=bool(config.loss or config.backbone.target or config.agg.get("_target_")),
         )

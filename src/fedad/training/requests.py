@@ -79,6 +79,7 @@ class Evaluate(Request, frozen=True):
 
     role: Role
     round: int
+    objective: AnyObjective | None = None  # replaces the site's, from this request on
 
 
 RidgeRequest = CountPeople | SumSketches | SumProducts

@@ -184,6 +184,7 @@ class Site:
         return result, self.learner.end(result.steps, float(share))
 
     def _evaluate(self, request: requests.Evaluate, tensors: Tensors) -> Sums:
+        self.objective = request.objective or self.objective
         self.learner.open(request, tensors)
         self.model.network.eval()
         groups: dict[str | None, np.ndarray] = {

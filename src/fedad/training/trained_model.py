@@ -52,9 +52,10 @@ class TrainedModel:
         return cls(config, network, objective, encoder, hardware)
 
     @torch.no_grad()
-    def predict(self, arrays: Arrays) -> np.ndarray:
-        """The objective's prediction for each row, averaged over its slices."""
-        loader, rows = BatchLoader(arrays, self.hardware.device), np.arange(len(arrays))
+    def predict(self, arrays: Arrays, rows: np.ndarray | None = None) -> np.ndarray:
+        """The objective's prediction for all rows or for `rows`, averaged over its slices."""
+        loader = BatchLoader(arrays, self.hardware.device)
+        rows = np.arange(len(arrays)) if rows is None else rows
         outputs = []
         with progress("Predicting", len(rows) * loader.slices) as advance:
             for batch in loader.inference_batches(rows):

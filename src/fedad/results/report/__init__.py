@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedad.errors import DataError
 from fedad.files import user_path
-from fedad.results.report import cohort, files, tables
+from fedad.results.report import cohort, files, listings, tables
 from fedad.results.report.figure import Figure
 from fedad.results.report.sections import Chapter, Section, chapter
 from fedad.results.report.study import Study, collect
@@ -71,7 +71,9 @@ def report(
         raise DataError(f"{folder} is not a folder")
     if not (runs := Run.find(folder)):
         raise DataError(f"there are no runs under {folder}: a run is a folder with a result.json")
+    listed, runs, damaged = listings.collect(runs, select)
     studies, left_out = collect(runs, select)
+    left_out += damaged
     columns = cohort.columns(studies, by.split(",") if isinstance(by, str) else by)
     chapters = []
     for number, study in enumerate(studies, start=1):
@@ -82,6 +84,7 @@ def report(
         if extra and (section := extra(study)).items:
             made.sections.insert(0, section)
         chapters.append(made)
+    chapters += listed
     omitted = tables.omitted(left_out)
     files.write(output, folder.resolve().name, chapters, omitted)
 
@@ -106,7 +109,8 @@ def report(
 def _summary(chapters: list[Chapter], omitted: ReportTable, output: Path) -> str:
     lines = []
     for made in chapters:
-        lines.append(f"{made.study.name}: {made.scope}")
+        name = made.name if made.kind == "Data" else f"{made.kind} ({made.name})"
+        lines.append(f"{name}: {made.scope}")
         lines += [f"  {line}" for line in [*made.findings, *made.caveats]]
     if omitted.rows:
         lines.append(f"{count(len(omitted.rows), 'run')} not included:")

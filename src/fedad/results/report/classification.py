@@ -98,6 +98,7 @@ def calibration(study: Study) -> Figure | None:
     canvas = Canvas(study, 1, 3.2)
     for one, colour in zip(members, COLOURS, strict=False):
         scored = Predictions.join([scored for scored, _ in one.repeats])
+        scored = scored._replace(output=scored.output[:, : len(classes)])  # less any threshold
         bins = int(np.clip(one.main.people // 20, 3, 10))
         canvas.axes[0].plot(*reliability(scored, bins), "o-", color=colour, linewidth=1)
     if len(classes) == 2:

@@ -130,7 +130,7 @@ class Configuration:
         return Spread(float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else None)
 
     def validation(self, name: str) -> float:
-        return float(np.mean([run.validation(name) for run in self.runs]))
+        return float(np.mean([run.run.validation_score(name) for run in self.runs]))
 
     @cached_property
     def clients(self) -> int:

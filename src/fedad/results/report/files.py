@@ -45,7 +45,7 @@ def _files(
         yield f"{prefix}methods.md", "\n\n".join(map(markdown, chapter.methods)) + "\n"
         yield f"{prefix}methods.tex", "\n\n".join(map(latex, chapter.methods)) + "\n"
         points = [rf"\item {{}}{latex(text)}" for text in [*chapter.caveats, *chapter.findings]]
-        body += [rf"\section*{{{latex(chapter.study.name)}}}", latex(chapter.scope)]
+        body += [rf"\section*{{{latex(chapter.name)}}}", latex(chapter.scope)]
         body += [r"\begin{itemize}", *points, r"\end{itemize}"]
         body.append(rf"\subsection*{{Methods}}\input{{{prefix}methods}}")
         for item in (item for section in chapter.sections for item in section.items):

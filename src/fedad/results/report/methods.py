@@ -15,6 +15,9 @@ from fedad.results.wording import count, natural, series
 Sentences = dict[str, str]  # by topic
 
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
+_RECALIBRATION = (
+    f"probabilities were recalibrated on the validation scans by Platt scaling{cite('platt')}"
+)
 _SCHEDULES = {"constant": "constant", "onecycle": "one-cycle", "cosine": "cosine"}
 
 
@@ -245,7 +248,23 @@ def _training(one: Configuration) -> Sentences:
         "oversampling": "rarer classes were oversampled in training" if oversampled else "",
         "rounds": f"training ran for at most {count(int(str(s['rounds'])), 'round')}{stopping}",
         "select": f"{measure} chose the round whose model was tested",
+        "recalibration": _RECALIBRATION if s["recalibrate"] else "",
+        "threshold": _threshold(one),
     }
+
+
+def _threshold(one: Configuration) -> str:
+    rule, target = one.settings["threshold"], one.settings["target_sensitivity"]
+    if not (rule or target):
+        return ""
+    results = [run.run.result for run in one.runs]
+    values = [o.get("threshold", 0.0) for r in results for o in r.get("loops", {}).values() or [r]]
+    span = " to ".join(dict.fromkeys(f"{value:.3f}" for value in (min(values), max(values))))
+    how = {"youden": f"the threshold with the best Youden's index{cite('youden')}"}.get(str(rule))
+    if target:
+        how = f"the highest threshold with a sensitivity of at least {target:g}"
+    how = f"{how} on the validation scans" if how else "a threshold that was set in advance"
+    return f"{one.runs[0].facts.classes[1]} was predicted from a probability of {span}, {how}"
 
 
 def _statistics(study: Study, compared: bool) -> Iterator[str]:

@@ -5,6 +5,12 @@ import re
 _ADAPTIVE = ("Reddi et al. 2021", "Adaptive federated optimization. ICLR")
 # By the name under which fedad knows each method, without a depth such as the 50 of resnet50.
 _PAPERS = {
+    "youden": ("Youden 1950", "Index for rating diagnostic tests. Cancer"),
+    "platt": (
+        "Platt 1999",
+        "Probabilistic outputs for support vector machines and comparisons to regularized "
+        "likelihood methods. Advances in Large Margin Classifiers",
+    ),
     "fedavg": (
         "McMahan et al. 2017",
         "Communication-efficient learning of deep networks from decentralized data. AISTATS",

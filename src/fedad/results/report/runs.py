@@ -23,7 +23,9 @@ HOLD_OUT, FOLDS, UNSEEN_SITE = "hold-out", "cross-validation", "unseen sites"
 TRAFFIC = ["bytes_sent", "bytes_model", "bytes_cut_up", "bytes_cut_down"]
 # These say where a run happened or which repeat it is. The data's own hash stands for its source.
 _NOT_SETTINGS = {"seed", "fold", "test_site", "device", "output_dir", "cache_dir"}
-_NOT_SETTINGS |= {"data.root", "data.table", "roles_from"}
+_NOT_SETTINGS |= {"data.root", "data.table", "roles_from", "search"}
+# These hold a hash or, in a filter, perhaps a person's ID, and are never shown as they are.
+HASHED = ("inputs", "table values", "backbone.weights", "code", "data.where")
 
 
 class UnreadableError(DataError):
@@ -133,13 +135,6 @@ class ScoredRun:
     def repeat(self) -> Hashable:
         """Runs of the same repeat test different people, so their predictions are pooled."""
         return self.seed if self.test_site is None else (self.seed, self.fold)
-
-    def validation(self, name: str) -> float:
-        """At the best round; for an isolated run, the mean of the clients that define it."""
-        loops = [loop.validation for loop in (self.facts.loops or {}).values()]
-        values = [scores.get(name) for scores in loops or [self.facts.validation or {}]]
-        defined = [value for value in values if value is not None]
-        return float(np.mean(defined)) if defined else np.nan
 
 
 @contextmanager

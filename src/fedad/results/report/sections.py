@@ -40,32 +40,34 @@ class Section:
 
 @dataclass
 class Chapter:
-    """The part of a report that is about one study."""
+    """The part of a report that is about one study or, by `kind`, a search or evaluations."""
 
-    study: Study
+    name: str
+    scope: str
+    caveats: list[str]
     findings: list[str]
     methods: list[str]
     sections: list[Section]
-    prefix: str = ""  # of its files' names, when a report covers several cohorts
+    prefix: str = ""  # of its files' names, when a report has several
+    kind: str = "Data"
 
-    @property
-    def scope(self) -> str:
-        study = self.study
-        runs, configurations = len(study.runs), len(study.configurations)
-        text = f"{count(runs, 'run')} of {count(configurations, 'configuration')}"
-        if people := study.facts.data.people:
-            text += f" on {people:,} people"
-        varied = series([factors.noun(factor) for factor in study.factors])
-        return f"{text}, varying {varied}." if varied else f"{text}."
 
-    @property
-    def caveats(self) -> list[str]:
-        present = {caveat for one in self.study.configurations for caveat in one.caveats}
-        return [
-            text if caveat in self.study.caveats else f"In some runs. {text}"
-            for caveat, text in CAVEATS.items()
-            if caveat in present
-        ]
+def _scope(study: Study) -> str:
+    runs, configurations = len(study.runs), len(study.configurations)
+    text = f"{count(runs, 'run')} of {count(configurations, 'configuration')}"
+    if people := study.facts.data.people:
+        text += f" on {people:,} people"
+    varied = series([factors.noun(factor) for factor in study.factors])
+    return f"{text}, varying {varied}." if varied else f"{text}."
+
+
+def _caveats(study: Study) -> list[str]:
+    present = {caveat for one in study.configurations for caveat in one.caveats}
+    return [
+        text if caveat in study.caveats else f"In some runs. {text}"
+        for caveat, text in CAVEATS.items()
+        if caveat in present
+    ]
 
 
 def key_findings(study: Study, analysis: Analysis, *further: str) -> list[str]:
@@ -122,4 +124,5 @@ def chapter(study: Study, figures: bool = True, by: Sequence[str] = ()) -> Chapt
     ]
     further = [external.finding(study, unseen), *cohort.subgroup_findings(study, by)]
     found = key_findings(study, analysis, *further)
-    return Chapter(study, found, text, [section for section in sections if section.items])
+    filled = [section for section in sections if section.items]
+    return Chapter(study.name, _scope(study), _caveats(study), found, text, filled)

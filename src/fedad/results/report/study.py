@@ -13,6 +13,7 @@ from fedad.errors import ConfigError
 from fedad.results.report import factors
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.runs import (
+    HASHED,
     UNSEEN_SITE,
     ScoredRun,
     UnreadableError,
@@ -275,7 +276,7 @@ def _typed(run: ScoredRun, key: str) -> str:
 
 def _name_hashes(configurations: Sequence[Configuration]) -> None:
     """Replace each hash among the settings with the typed name. Namesakes get a number."""
-    for key in ("inputs", "table values", "backbone.weights", "code", "data.where"):
+    for key in HASHED:
         names: dict[Hashable, str] = {}
         for one in configurations:
             if (content := one.settings.get(key)) and content not in names:

@@ -212,7 +212,7 @@ def runs(study: Study) -> ReportTable:
         for run in one.runs:
             cells: Row = {"Seed": run.seed, "Fold": run.fold, "Test site": run.test_site}
             cells |= {"Best round": run.facts.best_round, "Rounds": run.facts.rounds}
-            cells |= _validation(study, run.validation(study.select))
+            cells |= _validation(study, run.run.validation_score(study.select))
             for name in study.scorer.main:
                 value = run.facts.test[name]
                 cells[study.scorer.title(name)] = Number(np.nan if value is None else value)
