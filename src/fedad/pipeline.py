@@ -114,8 +114,6 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     hardware.tune()
     facts = provenance.setup_facts(config, hardware, federation.objective.classes)
     facts |= federation.facts()
-    if config.search and facts.get("deployed"):
-        raise ConfigError("search=true is for simulations: a deployed run always ends in its test.")
     if config.search or earlier.searched:
         facts["search"] = True
     facts["notes"] += provenance.notes(config, facts, earlier)

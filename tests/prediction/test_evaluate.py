@@ -96,7 +96,7 @@ def test_order_case_and_a_subset_of_the_classes_just_work(train, evaluate):
     ("change", "message"),
     [
         (lambda t: t.assign(label=t["label"].mask(t.index < 9, "MCI")), "labels MCI.*only CN, AD"),
-        (lambda t: t.assign(label=t.index % 2), "predicts CN, AD.*labels are 0, 1"),
+        (lambda t: t.assign(label=t.index % 2), "labels are 0, 1.\n.*predicts CN, AD"),
         (lambda t: t.drop(columns="age"), "age"),
         (lambda t: t.drop(columns="label"), "label"),
         (lambda t: t.assign(label=""), "no label"),

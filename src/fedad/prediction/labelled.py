@@ -26,6 +26,7 @@ from fedad.notes import Note, some
 from fedad.prediction.cases import unseen_categories
 from fedad.results.run import Run
 
+_NO_CLASS = "No row has one of the model's classes (data.relabel renames labels)"
 _OTHER_LABEL = re.compile(r"the label '(.*)' is not in data\.classes")
 
 
@@ -49,7 +50,7 @@ def read(
         needs += [f"reads the columns {some(encoder.columns)}"] if encoder else []
         said = str(error).replace(CHOOSE_FEATURES, "").rstrip()
         if config.data.classes is None:
-            said = said.replace("data.classes lists", "The model predicts")
+            said = re.sub(r"data.classes lists .*, which no row has", _NO_CLASS, said)
         raise DataError(f"{said}\nThe model {' and '.join(needs)}." if needs else said) from None
     reasons = manifest.left_out_by_kind()
     others = [found[1] for reason in reasons if (found := _OTHER_LABEL.fullmatch(reason))]
