@@ -43,7 +43,7 @@ def test_the_model_is_the_simulators(consortium, hospitals, tmp_path, assert_sam
         "split=none agg=scaffold rounds=3",
         "split=stage2 u_shaped=true agg=fedbn",
         f"split=none {FROZEN} agg=ridge",
-        "backbone.networks=[] split=none target_sensitivity=0.9 recalibrate=true",
+        "backbone.networks=[] split=none data.classes=[CN,AD] threshold=youden recalibrate=true",
         "backbone.networks=[] split=none agg=fedadam rounds=20 fold=1 folds=3",
         "backbone.networks=[] split=none agg=fedbn backbone.table.batch_norm=true test_site=south",
     ],

@@ -18,7 +18,6 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
-from omegaconf import OmegaConf
 
 from fedad.config import keys
 from fedad.config.arguments import MAX_JOBS, Interval
@@ -120,11 +119,11 @@ def _configure(sweeper: Any, sweep: Sweep, higher_is_better: bool) -> None:
         raise ConfigError(f"select={select} is to {direction}: leave out hydra.sweeper.direction.")
     if not (1 <= sweeper.n_trials <= MAX_JOBS and sweeper.n_jobs >= 1):
         raise ConfigError(f"hydra.sweeper.n_trials and n_jobs must be from 1 to {MAX_JOBS:,}.")
+    if sweeper.sampler._target_.endswith("GridSampler"):  # which would skip the end of a range
+        raise ConfigError("For a grid, replace hydra/sweeper=optuna with search=true.")
     if sweeper.get("custom_search_space"):
         raise ConfigError("hydra.sweeper.custom_search_space is not supported: list the values.")
     sweeper.direction, sweeper.params = direction, None
-    # The sweeper builds its own sampler, which Hydra 1.3 would otherwise do first.
-    OmegaConf.update(sweeper, "_recursive_", False, force_add=True)
     if "hydra.sweeper.max_failure_rate" not in typed:
         sweeper.max_failure_rate = 1.0
     if sweep.launcher == "basic" and "hydra.sweeper.n_jobs" not in typed:

@@ -27,7 +27,7 @@ def columns(studies: Sequence[Study], typed: Sequence[str]) -> list[str]:
     names = [name.strip() for name in typed if name.strip()]
     stored = [own for study in studies for run in study.runs if (own := run.run.cohort) is not None]
     if names and not stored:
-        raise ConfigError("--by needs a finished run that stores its people; deployed runs do not.")
+        raise ConfigError("--by needs a tested run that stores its people; deployed runs do not.")
     known = {name: own for own in stored for name in own if name not in _IDENTIFYING}
     found = []
     for name in names:
