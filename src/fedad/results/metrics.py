@@ -136,7 +136,7 @@ def from_counts(counts: np.ndarray, extra: np.ndarray, sizes: np.ndarray | None 
 
 def calibration(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamples) -> Draws:
     """Logistic regressions of each class on the logit of its probability, and their mean."""
-    draws, codes = {}, positives(probabilities.shape[1])
+    draws, codes = Draws(), positives(probabilities.shape[1])
     people = np.bincount(labels, 1 / resamples.scans, minlength=probabilities.shape[1])
     for code in codes:
         stated = np.clip(probabilities[:, code], _CLIP, 1 - _CLIP)
