@@ -2,9 +2,9 @@
 
     python -m benchmarks.commands [COMMAND ...] [key=value ...] [--scales 1 10]
 
-The usual size is 548 synthetic pictures, 110 of them to predict, and a sweep of 36 runs. Every
-figure includes Python's start. Whatever a chosen command needs is run before it, and timed too.
-For `prepare` on full-size volumes, see benchmarks/prepare.py.
+The usual size is 548 synthetic pictures, 110 of them to predict or evaluate, and a sweep of 36
+runs. Every figure includes Python's start. Whatever a chosen command needs is run before it, and
+timed too. For `prepare` on full-size volumes, see benchmarks/prepare.py.
 """
 
 import argparse
@@ -27,6 +27,7 @@ _NEEDS = {
     "prepare": (),
     "train": ("prepare",),
     "predict": ("prepare", "train"),
+    "evaluate": ("prepare", "train"),
     "cuts": ("prepare",),
     "leakage": ("prepare",),
     "privacy": ("prepare", "train"),
@@ -76,6 +77,10 @@ def _calls(
             yield "train, one round of ResNet-18", [*fedad, "train", *trained]
         case "predict":
             yield "predict", [*fedad, "predict", run, "new"]
+        case "evaluate":
+            # A cache of its own, so that it decodes the pictures as `predict` did.
+            new = ["data.table=new.csv", "cache_dir=evaluation-cache", "output_dir=evaluated"]
+            yield "evaluate", [*fedad, "evaluate", run, *new]
         case "cuts":
             yield "cuts", [*fedad, "cuts", *_DATA, "clients=7", *overrides]
         case "leakage":
@@ -100,17 +105,16 @@ def _calls(
 def _write_cohort(folder: Path, count: int) -> None:
     """Pictures the size of an MRI slice: two a person in a table, and a fifth as many new ones."""
     random = np.random.default_rng(0)
-    rows = ["image,subject,label,age,sex"]
-    for kind, pictures in (("known", count), ("new", round(count / 5))):
+    for kind, table, pictures in (("known", "scans", count), ("new", "new", round(count / 5))):
         (folder / kind).mkdir()
+        rows = ["image,subject,label,age,sex"]
         for number in range(pictures):
             coarse = Image.fromarray(random.integers(256, size=(26, 22), dtype=np.uint8))
             coarse.resize((176, 208)).save(folder / kind / f"{number}.png", compress_level=1)
-    for number in range(count):
-        person = number // 2
-        label, sex = ("CN", "MCI", "AD")[person % 3], "FM"[person % 2]
-        rows.append(f"known/{number}.png,person-{person},{label},{random.integers(55, 90)},{sex}")
-    (folder / "scans.csv").write_text("\n".join(rows))
+            person, age = number // 2, random.integers(55, 90)
+            label, sex = ("CN", "MCI", "AD")[person % 3], "FM"[person % 2]
+            rows.append(f"{kind}/{number}.png,{kind}-{person},{label},{age},{sex}")
+        (folder / f"{table}.csv").write_text("\n".join(rows))
     time.sleep(2)  # the cache does not trust the times of a file that was just written
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from fedad import provenance
 from fedad.config import Config
@@ -17,6 +17,7 @@ from fedad.console import say
 from fedad.errors import DataError
 from fedad.models import model_io, tensors
 from fedad.models.tensors import prefixed, under
+from fedad.objectives.base import DecisionSettings
 from fedad.results.run import Run
 from fedad.seeds import digest
 from fedad.training import checkpoints
@@ -36,17 +37,19 @@ class Continuation:
         # Other schedules stretch with `rounds`, and sites drop their clients' state after a run.
         at_sites = facts.get("deployed") and overrides(recipe.aggregator, "client_update")
         self.possible = config.schedule == "constant" and not (at_sites or facts.get("audit"))
-        same = provenance.run_identity(replace(config, rounds=1), digest(facts["data"]), clients)
+        # A threshold and a recalibration are fitted after the rounds, and so change none of them.
+        trained = replace(config, rounds=1, **asdict(DecisionSettings()))
+        same = provenance.run_identity(trained, digest(facts["data"]), clients)
         self.key = digest(same, *map(facts.get, ("code", "device", "precision", "deployed")))[:16]
 
     def begin(self, clients: Sequence[str]) -> None:
-        """Take over the checkpoints of the longest shorter run beside this one, if there is any."""
+        """Take over the checkpoints of the longest run beside this one that is no longer."""
         target = self.folder / "checkpoints"
         if not self.possible or target.exists():
             return
         runs = (Run(kept.parents[1]) for kept in self.folder.parent.glob(f"*/{_KEPT}/{self.key}"))
         whole = [run for run in runs if run.complete and not run.result.get("absent")]
-        shorter = [run for run in whole if run.config["rounds"] < self.recipe.rounds.rounds]
+        shorter = [run for run in whole if run.config["rounds"] <= self.recipe.rounds.rounds]
         if not shorter:
             return
         earlier = max(shorter, key=lambda run: run.config["rounds"])

@@ -10,6 +10,7 @@ import fedad
 from fedad.errors import ConfigError, DataError
 from fedad.objectives import Classification
 from fedad.objectives.base import DecisionSettings
+from fedad.training.driver import Driver
 
 BINARY = Classification(("CN", "AD"))
 
@@ -101,6 +102,17 @@ def test_every_command_uses_the_stored_threshold(train, study, tmp_path):
     assert report.tables["classes"]["Sensitivity"].tolist() == [1, 0]
     methods = (report.path.parent / "methods.md").read_text()
     assert "AD was predicted from a probability of 0.990" in methods and "Platt" in methods
+
+
+def test_adding_a_threshold_trains_nothing_and_is_reported_beside_the_plain_run(
+    train, tmp_path, monkeypatch
+):
+    expected = train("mlp", "threshold=youden")
+    train("mlp", f"output_dir={tmp_path}")
+    monkeypatch.setattr(Driver, "advance", lambda *_: pytest.fail("it trained again"))
+    run = train("mlp", "threshold=youden", f"output_dir={tmp_path}")
+    assert run.predictions.equals(expected.predictions)
+    assert len(fedad.report(tmp_path).tables["results"]) == 2
 
 
 def test_test_labels_do_not_move_the_threshold(train, study, tmp_path):
