@@ -5,10 +5,12 @@
 Models have random weights and get the smallest images that fedad takes, which it enlarges if a
 model needs its own size. The step goes through the model's middle cut, and its gradients are
 compared with those of the uncut model. Each model runs in a process of its own, and needs about
-12 bytes of memory for each parameter.
+12 bytes of memory for each parameter. One with more than --most-parameters is listed as not tried,
+and another is drawn in its place.
 """
 
 import argparse
+import math
 import random
 import sys
 from collections import Counter
@@ -24,8 +26,12 @@ from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
 
 
-def attempt(name: str) -> tuple[str, str]:
-    """The outcome, "trains" or "refused", and its details. Any other failure is raised."""
+def attempt(name: str, most_parameters: float = math.inf) -> tuple[str, str]:
+    """The outcome ("trains", "refused" or "not tried") and its details. A failure is raised."""
+    with torch.device("meta"):
+        size = sum(p.numel() for p in timm.create_model(name, num_classes=0).parameters())
+    if size > most_parameters:
+        return "not tried", f"{size:,} parameters"
     try:
         config = load(
             [f"backbone={name}", "backbone.weights=none", "image_size=32", "backbone.dropout=0"]
@@ -62,17 +68,20 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="models to try in place of a sample")
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--most-parameters", type=float, default=7e8)
     options = parser.parse_args()
-    names = options.names or random.Random(options.seed).sample(timm.list_models(), options.count)
+    drawn = random.Random(options.seed).sample(timm.list_models(), 2 * options.count)
     outcomes: Counter[str] = Counter()
-    for name in names:
+    for name in options.names or drawn:
+        if outcomes.total() - outcomes["not tried"] == options.count:
+            break
         with ProcessPoolExecutor(1) as pool:
             try:
-                outcome, details = pool.submit(attempt, name).result()
+                outcome, details = pool.submit(attempt, name, options.most_parameters).result()
             except Exception as error:
                 outcome, details = "FAILED", f"{type(error).__name__}: {error}"
         outcomes[outcome] += 1
-        print(f"{name:45} {outcome:8} {details}", flush=True)
+        print(f"{name:45} {outcome:10} {details}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
     return 1 if outcomes["FAILED"] else 0
 

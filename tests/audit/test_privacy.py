@@ -116,7 +116,7 @@ def test_this_machines_settings_are_read_as_training_reads_them(run):
     )
     assert (config.cache_dir, config.data.table, config.device) == (None, "my scans.csv", "cpu")
     with pytest.raises(ConfigError, match="device=gpu is not valid"):
-        reopen.run(run, ["device=gpu"], {})
+        reopen.settings(run, ["device=gpu"], {})
 
 
 @pytest.mark.parametrize(

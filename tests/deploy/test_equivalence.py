@@ -27,6 +27,7 @@ THREE = ("east", "north", "south")
         "split=stage1 u_shaped=false splitfed=v2 quantize=true backbone.freeze=stem",
         "split=stage3 u_shaped=false agg=fedbn precision=fp16 rounds=1",
         f"split=stage2 u_shaped=true {FROZEN} precision=bf16 rounds=1",
+        "backbone.networks=[test_vit] backbone.lora=2 split=stage2 u_shaped=false rounds=1",
         "backbone.networks=[] split=none agg=fedadam fraction=0.5 rounds=4 fold=2",
         "backbone.networks=[] split=none data.classes=[ad,cn] local_epochs=2",
     ],

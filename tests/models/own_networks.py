@@ -62,8 +62,8 @@ class Skip(nn.Module):
 
 
 def tied():
-    layers = [nn.Conv2d(1, 4, 4, 4), *(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))]
-    layers[2].weight = layers[1].weight
+    layers = [nn.Conv2d(1, 4, 4, 4), *(nn.Conv2d(4, 4, 3, padding=1) for _ in range(4))]
+    layers[3].weight = layers[1].weight
     return nn.Sequential(*layers)
 
 

@@ -140,7 +140,7 @@ def test_a_network_that_cannot_be_cut_says_so_and_trains_whole(build, name, over
 def test_no_cut_divides_the_uses_of_a_shared_weight(build):
     network = build("own_networks.tied")
     assert network.cuts == ("stem", "stage1", "stage4")
-    assert [network.trunks["custom"].part_of(layer) for layer in "12"] == ["stage1", "stage1"]
+    assert [network.trunks["custom"].part_of(layer) for layer in "123"] == ["stage1"] * 3
     assert_every_cut_is_unsplit(network)
 
 
