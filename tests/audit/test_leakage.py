@@ -15,7 +15,7 @@ TABLE_ONLY = ["backbone=mlp", "device=cpu", "lr=0.02", "clients=2"]
 def recognisable(write_scans, tmp_path_factory):
     """An audit of people whose values identify them and say nothing about their label."""
     folder = tmp_path_factory.mktemp("leakage")
-    data = write_scans(folder, 100, scans=6, pictured=lambda person: False)
+    data = write_scans(folder, 200, scans=6, pictured=lambda person: False)
     settings = [*data, *TABLE_ONLY, "rounds=15", f"output_dir={folder}/runs"]
     return fedad.audit_leakage(*settings), folder / "runs"
 

@@ -152,6 +152,24 @@ def test_pairs_use_only_shared_test_sets(write):
     assert list(Analysis(study).effects) == ["agg.name"]
 
 
+def test_test_sets_that_differ_in_a_person_are_compared_on_the_others(write):
+    best, other = write(validation=0.9, people=200), write(agg=PROX, people=200)
+    rows = other.predictions[other.predictions["subject"] != other.predictions["subject"][0]]
+    rows.to_csv(other.path / "predictions.csv", index=False)
+    (other.path / "result.json").write_text(json.dumps(other.result | {"scans": len(rows)}))
+    analysis = Analysis(only_study(write))
+    ours, theirs = (
+        (table["label"] == table["predicted"]).loc[rows.index].mean()
+        for table in (rows, best.predictions)
+    )
+    for comparison in (analysis.pairs[0][2], analysis.effects["agg.name"][1].comparison):
+        difference = comparison.difference("main")
+        assert (difference.people, difference.scores["accuracy"]) == (
+            39,
+            pytest.approx(ours - theirs),
+        )
+
+
 def test_choices_are_made_on_validation_data(write):
     for clients in (3, 7):
         write(clients=clients, skill=5, validation=0.5, people=300)

@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from fedad.results.estimates import LEVEL, Estimates, chance_p
-from fedad.results.report.configuration import Configuration
+from fedad.results.report.configuration import Configuration, paired
 from fedad.results.report.study import Study
 from fedad.results.report.table import Estimate, Number, Row
 
@@ -46,8 +46,10 @@ class Comparison:
     @classmethod
     def of(cls, first: Configuration, second: Configuration) -> "Comparison | None":
         """On the test sets that the two share. None if they share none."""
-        shared = first.tests & second.tests
-        return cls(Side((first.on(shared),)), Side((second.on(shared),))) if shared else None
+        if shared := first.tests & second.tests:
+            first, second = paired([first, second], shared)
+            return cls(Side((first,)), Side((second,)))
+        return None
 
     @property
     def strata_name(self) -> str:

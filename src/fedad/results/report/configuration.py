@@ -190,3 +190,23 @@ class Configuration:
         ]
         people = len(np.unique(np.concatenate([own.subjects for own, _ in self.repeats])))
         return Estimates.mean(parts, [runs for _, runs in self.repeats], people)
+
+
+def paired(members: Sequence[Configuration], tests: Set[str | None]) -> list[Configuration]:
+    """The configurations on these test sets, and on the people whom all of them tested there."""
+    kept = [one.on(tests) for one in members]
+    runs = [run for one in kept for run in one.runs]
+    common: dict[str | None, np.ndarray] = {}
+    for run in runs:
+        known = common.setdefault(run.test_id, run.test_people)
+        if not np.array_equal(known, run.test_people):
+            common[run.test_id] = np.intersect1d(known, run.test_people)
+    if all(len(run.test_people) == len(common[run.test_id]) for run in runs):
+        return kept
+
+    def narrowed(run: ScoredRun) -> ScoredRun:
+        people, own = common[run.test_id], run.predictions
+        assert own is not None  # a run without predictions has no test set to share
+        return replace(run, test_people=people, predictions=own.take(np.isin(own.subjects, people)))
+
+    return [Configuration([narrowed(run) for run in one.runs]) for one in kept]

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from fedad.results.report import factors
 from fedad.results.report.compare import Comparison, Side, against_best, judge
-from fedad.results.report.configuration import Configuration
+from fedad.results.report.configuration import Configuration, paired
 from fedad.results.report.study import Study
 
 BACKBONE = "backbone.name"
@@ -105,8 +106,10 @@ def _levels(
     values, tests = max(designs, key=lambda d: (len(d[0]), len(d[1]) * len(complete(*d))))
     kept = complete(values, tests)
     levels: list[Level] = []
-    for value in sorted(values, key=factors.order):
-        side = Side(tuple(block[value].on(tests) for block in kept))
+    ordered = sorted(values, key=factors.order)
+    aligned = iter(paired([block[value] for value in ordered for block in kept], tests))
+    for value in ordered:
+        side = Side(tuple(islice(aligned, len(kept))))
         first = next(iter(levels), None)
         levels.append(
             Level(

@@ -28,6 +28,7 @@ from fedad.results.wording import series
 
 _FEATURED = 6
 _DISTINCT_COLOURS = 9
+_SAME_TEST_SET = 0.8  # the share of two test sets' people who are in both
 # An error's own text can name people or files, so a report gives only these.
 _FAILURES = {
     "not finite": "the loss or the predictions were not finite",
@@ -191,6 +192,7 @@ def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study]
     """The studies, largest first, and every run that is in none."""
     omitted: list[Omitted] = []
     unfinished: dict[frozenset, list[str]] = {}
+    test_sets: dict[Hashable, dict[str | None, set[str]]] = {}
     sites: dict[Hashable, dict[str, str]] = {}
     found: dict[tuple[Hashable, frozenset], dict[Hashable, ScoredRun]] = {}
     for run in sorted(runs, key=_written, reverse=True):
@@ -208,6 +210,7 @@ def collect(runs: Iterable[Run], select: str | None = None) -> tuple[list[Study]
         cohort, rows = _cohort(scored), None if scored.facts.deployed else run.cohort
         if cohort not in sites and rows is not None and (rows["site"] != "").any():
             sites[cohort] = dict(zip(rows["subject"].tolist(), rows["site"].tolist(), strict=True))
+        scored = _with_test_id(scored, test_sets.setdefault(cohort, {}))
         repeats = found.setdefault((cohort, frozenset(scored.settings.items())), {})
         kept = repeats.setdefault(
             (scored.seed, scored.fold, scored.test_site, scored.test_id), scored
@@ -238,6 +241,17 @@ def _not_a_result(run: Run) -> Omitted | None:
     if run.status != "finished":
         return Omitted(run, "unfinished", "still running or stopped; its command resumes it")
     return None
+
+
+def _with_test_id(run: ScoredRun, known: dict[str | None, set[str]]) -> ScoredRun:
+    """Test sets that differ in a few people, as when two share an image, count as one."""
+    people = set(run.test_people.tolist())
+    if people and run.test_id not in known:
+        for test_id, others in known.items():
+            if len(people & others) >= _SAME_TEST_SET * len(people | others):
+                return replace(run, test_id=test_id)
+        known[run.test_id] = people
+    return run
 
 
 def _with_sites(run: ScoredRun, site_of: Mapping[str, str]) -> ScoredRun:

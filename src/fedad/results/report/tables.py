@@ -85,8 +85,8 @@ def people(study: Study) -> ReportTable:
 
 
 def spread(study: Study) -> ReportTable:
-    names = [name for name in study.configurations[0].each_run[0] if name != "recall"]
-    names = sorted(names, key=lambda name: name not in study.scorer.main)
+    stored = study.configurations[0].each_run[0]
+    names = sorted(stored, key=lambda name: name not in study.scorer.main)
     rows = [
         study.row(
             one, {"Runs": len(one.runs)} | {study.scorer.title(n): one.spread(n) for n in names}
@@ -117,13 +117,14 @@ def comparisons(
 
 
 def effect(study: Study, levels: Sequence[Level]) -> ReportTable:
-    factor, scorer = levels[0].factor, study.scorer
+    factor = levels[0].factor
+    names = [name for name in study.scorer.main if not name.startswith("f1")]
     rows: list[Row] = []
     for level in levels:
         row: Row = {"Backbone": factors.shown(BACKBONE, level.backbone)} if level.backbone else {}
         row[factors.title(factor)] = factors.shown(factor, level.value)
         row["Runs"] = sum(len(one.runs) for one in level.side.members)
-        row |= scores(study, level.side.estimates("main"), scorer.tested[::-1])
+        row |= scores(study, level.side.estimates("main"), names)
         row |= (
             level.comparison.cells(study, overall=False)
             if level.comparison
