@@ -160,3 +160,16 @@ def test_a_finished_run_is_not_trained_again(consortium):
     consortium.received.clear()
     assert consortium.run("backbone.networks=[]").path == first.path
     assert not consortium.requests("Train")
+
+
+def test_a_search_is_tested_later_without_training(
+    consortium, hospitals, tmp_path, assert_same_run, capsys
+):
+    consortium.unmasked, consortium.consent = True, EVERYTHING
+    settings = "backbone.networks=[] split=none agg=fedbn backbone.table.batch_norm=true".split()
+    run = consortium.run(*settings, "search=true")
+    assert not run.tested and not list(tmp_path.rglob("predictions.csv"))
+    assert list(fedad.report(run).tables) == ["search-ranking"]
+    tested = consortium.run(*settings)
+    assert f"Resuming after round {run.result['rounds']}." in capsys.readouterr().out
+    assert_same_run(tested, hospitals.simulate(tmp_path / "simulated", *settings), tmp_path)

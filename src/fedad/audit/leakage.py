@@ -18,6 +18,7 @@ from fedad.data import dataset as datasets
 from fedad.data.dataset import Dataset
 from fedad.data.people import gather
 from fedad.data.splitting import SplitSettings, split
+from fedad.errors import ConfigError
 from fedad.results import metrics
 from fedad.results.estimates import Predictions, estimate
 from fedad.results.report.figure import COLOURS, GUIDE
@@ -30,6 +31,8 @@ _SCAN = "#"  # between a person's ID and the number of their scan
 
 
 def audit(config: Config) -> Findings:
+    if config.search:
+        raise ConfigError("A leakage audit compares test scores: leave out search=true.")
     pipeline.check_model(config)
     true = datasets.load(config)
     provenance.warm_start(config, true)  # the control runs draw other roles on purpose

@@ -78,7 +78,7 @@ class Deployment:
                 break
             except SitesLost as loss:
                 self._go_on_without(loss)
-        if self.backend:
+        if self.backend and run.tested:  # until then, the sites keep their checkpoints
             with suppress(SitesLost):
                 self.sites.total(m.Close())
         return run
@@ -229,6 +229,9 @@ class Deployment:
 
     def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
         assert self.backend
+        self._scores: dict[str, Any] = {}
+        if self.config.search:
+            return {}
         driver.evaluate("val", best.weights, best.round)  # for each site's validation.csv
         self.backend.total(Evaluate("test", best.round), prefixed("weights/", best.weights))
 

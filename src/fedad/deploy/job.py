@@ -136,8 +136,6 @@ def configure(overrides: Sequence[str]) -> Config:
             f"setting={config.setting} cannot be deployed. A site that trains alone can use "
             "`fedad train`"
         )
-    if config.search:
-        raise ConfigError("search=true is for simulations: a deployed run always ends in its test")
     return config if "u_shaped" in typed else replace(config, u_shaped=config.split != "none")
 
 

@@ -27,7 +27,8 @@ def describe(run: Run) -> str:
     if not run.tested:
         select = run.config["select"]
         score = f"Validation {scorer.noun(select)}: {number(run.validation_score(select))}."
-        return "\n".join([f"{score} The test people are left aside until `fedad test`.", *remarks])
+        until = "it is submitted without search=true" if result.get("deployed") else "`fedad test`"
+        return "\n".join([f"{score} The test people are left aside until {until}.", *remarks])
     blocks = [
         [_heading(result), *_overall(scorer, result)],
         _breakdown("Class", result.get("per_class", {}), {name: NAMES[name] for name in RATES[:3]}),

@@ -56,6 +56,11 @@ def _test(
 ) -> Run:
     """Resume the run after its last round, which leaves only the test to do."""
     if not run.tested:
+        if run.result.get("deployed"):
+            raise ConfigError(
+                f"The test people of {run.path} are at its sites. Submit its job again without "
+                "search=true, which tests it without training again."
+            )
         started = time.perf_counter() - run.result.get("seconds", {}).get("total", 0)
         stored = run.settings(search=False, output_dir=str(run.path.parent))
         plugins.require_allowed(identity(stored), allow)

@@ -57,7 +57,7 @@ class Search:
         label = ", ".join(f"{key}={value}" for key, value in self._levels(best).items())
         return (
             f"The {end} {self.measure} is {number(best.validation(self.select))}, with "
-            f"{label or 'the only configuration'}. It chose the model, so it is too good."
+            f"{label or 'the only configuration'}. As the best of those tried, that score is too good."
         )
 
     def table(self) -> ReportTable:
@@ -102,6 +102,7 @@ class Search:
     def _rank(self, one: Candidate) -> tuple[float, ...]:
         sign = -1 if self.select in self.scorer.lower_is_better else 1
         comparable = [frozenset(one.repeats) == self._splits, one.settings["setting"] != "isolated"]
+        comparable.append(one.settings["lost sites"] == "none")
         measures = [sign * one.validation(self.select), -one.validation("loss")]
         return tuple(np.nan_to_num([*comparable, *measures], nan=-np.inf).tolist())
 
@@ -112,7 +113,7 @@ def searches(runs: Iterable[Run], select: str | None = None) -> list[Search]:
     for run in runs:
         own = settings(run)
         with reading("cohort.csv"):
-            people = people_id(run.cohort)
+            people = own["inputs"] if own["deployed"] else people_id(run.cohort)
         found = cohorts.setdefault((people, own["task"]), {})
         repeat = tuple(run.config.get(key) for key in ("seed", "fold", "test_site"))
         found.setdefault(frozenset(own.items()), Candidate(own, {})).repeats[repeat] = run
