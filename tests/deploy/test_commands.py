@@ -10,6 +10,7 @@ from fedad.deploy import package
 from fedad.deploy.job import DeployedJob, configure
 from fedad.deploy.kit import Kit
 from fedad.deploy.machine import Consent, MachineSettings, unshared
+from fedad.errors import ConfigError
 
 pytest.importorskip("nvflare")
 
@@ -79,6 +80,14 @@ def test_a_site_streams_no_log_and_runs_no_foreign_code(kits):
     assert resources["class_allow_list"] == package.SITE_CLASSES
     rights = json.loads((kits / "a/local/authorization.json").read_text())["permissions"]
     assert rights == {"lead": {"submit_job": "any", "manage_job": "any"}}
+
+
+def test_a_site_keeps_a_file_that_its_operator_wrote_in_the_kit(kits):
+    mine = kits / "b/local/log_config.json"
+    mine.write_text("{}")
+    with pytest.raises(ConfigError, match=r"Will not overwrite log_config\.json"):
+        Kit.open(kits / "b", "site").prepare(MachineSettings.typed([], Consent(), site=False))
+    assert mine.read_text() == "{}"
 
 
 @pytest.mark.parametrize(

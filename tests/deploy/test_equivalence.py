@@ -98,7 +98,16 @@ def test_each_site_keeps_given_roles(consortium, hospitals, tmp_path):
     rows.to_csv(tmp_path / "a.csv", index=False)
     table = [f"data.table={tmp_path / 'a.csv'}", f"data.root={hospitals.root / 'north'}"]
     consortium.own = {"north": [*table, "data.columns.role=part"]}
-    assert roles(consortium.run("backbone.networks=[]")).tolist() == rows["part"].tolist()
+    run = consortium.run("backbone.networks=[]")
+    assert roles(run).tolist() == rows["part"].tolist()
+    assert "At a site: it has its own data.columns.role." in run.notes
+
+
+def test_a_pattern_names_the_same_columns_at_every_site(consortium):
+    consortium.own = {site: ["data.features=[*ge,sex]"] for site in consortium.sites}
+    for features in ("[sex,*ge]", "[sex,age]"):
+        run = consortium.run("backbone.networks=[]", f"data.features={features}")
+        assert run.config["data"]["features"] == ["sex", "age"]
 
 
 def test_sites_get_frozen_weights_from_the_server(consortium, hospitals, tmp_path, assert_same_run):

@@ -23,7 +23,8 @@ _MACHINE_KEYS = ("device", "output_dir", "cache_dir")
 _SITE_KEYS = ("data", "task", "roles_from")
 # These choose the people and their labels, so a job and its sites must mean the same by them.
 _STUDY_KEYS = ("people", "visits", "description", "groups", "within_days", "min_age")
-_JOB_KEYS = ("features", "categorical", "classes", *_STUDY_KEYS)
+_ROW_KEYS = ("where", "relabel")
+_JOB_KEYS = ("features", "categorical", "classes", "columns.role", *_ROW_KEYS, *_STUDY_KEYS)
 
 
 class Consent(Struct, frozen=True):
@@ -159,6 +160,12 @@ class MachineSettings(Struct, frozen=True):
             values = getattr(own, key), getattr(wanted, key)
             if values[0] != values[1] and (own.name == wanted.name or None not in values):
                 yield f"the site and the job differ in data.{key}"
+        # A site may set these alone, but a job's would otherwise be stored and never applied.
+        if wanted.columns.role and not own.columns.role:
+            yield "the job has data.columns.role, so the site must name its own column there"
+        for key in _ROW_KEYS:
+            if not set(getattr(wanted, key)) <= set(getattr(own, key)):
+                yield f"the site's data.{key} lacks some of the job's"
         offered = set(map(str.casefold, own.class_names))
         for name in wanted.class_names:
             if offered and name.casefold() not in offered:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedad.deploy import package
+from fedad.files import Outputs, write_outputs
 
 # No shell commands, no code in jobs, and at a site no look at its logs or its machine.
 _SITE_RIGHTS = ("submit_job", "manage_job")
@@ -41,5 +42,12 @@ def restrict(kit: Path, server: bool) -> None:
         "log_config.json": logs,
         "authorization.json": {"format_version": "1.0", "permissions": {"lead": rights}},
     }
-    for name, content in files.items():
-        (local / name).write_text(json.dumps(content, indent=2))
+
+    def from_release_0_1() -> list[str]:
+        stored = local / "resources.json"
+        return (
+            list(files) if stored.exists() and "fedad.deploy.engine" in stored.read_text() else []
+        )
+
+    texts = {name: json.dumps(content, indent=2) for name, content in files.items()}
+    write_outputs(Outputs(local, "deploy", texts, unrecorded=from_release_0_1))

@@ -170,6 +170,15 @@ class SiteJob:
     def _warnings(self) -> Iterator[Note]:
         """The notes that change what the result means, without the site's own figures."""
         where = "a site" if self.job.masked else f"site {self.name}"
+        own, wanted = self.config.data, self.job.config.data
+        chosen = {
+            "roles_from": self.config.roles_from,
+            "data.columns.role": own.columns.role and not wanted.columns.role,
+            "data.where": set(own.where) - set(wanted.where),
+            "data.relabel": set(own.relabel) - set(wanted.relabel),
+        }
+        if keys := [key for key, differs in chosen.items() if differs]:
+            yield Note(f"At {where}: it has its own {' and '.join(keys)}.", important=True)
         for note in self.dataset.notes:
             if isinstance(note, Note) and note.important:
                 text = re.sub(r"(?<![\w.])\d[\d,]*(\.\d+)?\b", "#", note.text).removesuffix(".")
