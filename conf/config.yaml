@@ -12,9 +12,11 @@ defaults:
   - experiment: null
 
 task: classification # or regression, or survival
+horizon: null # of survival: the time by which risk is stated; null is about the median event's
 view: axial
 image_size: 224
-oversample: true # repeat each client's rarer classes until all are equally common
+oversample: ${_oversample.${task}} # repeat each client's rarer classes until all are equally common
+_oversample: {classification: true, regression: false, survival: false}
 augment:
   enabled: true
   flip: 0.5 # chance of a mirror image

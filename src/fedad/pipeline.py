@@ -19,7 +19,7 @@ from fedad.errors import ConfigError
 from fedad.models import model_io
 from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
-from fedad.objectives import AnyObjective
+from fedad.objectives import AnyObjective, objective_for
 from fedad.objectives.base import DecisionSettings
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
@@ -94,8 +94,11 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
 
 def check_model(config: Config) -> None:
     """Refuse a model or a method that cannot be built, before any data is read."""
-    if config.task != "classification":
-        raise ConfigError(f"task={config.task} cannot be trained yet; `fedad prepare` reads it.")
+    measures = objective_for(config.task, (), config.horizon).higher_is_better
+    if config.select not in measures:
+        raise ConfigError(
+            f"select={config.select} is no measure of task={config.task}: use {', '.join(measures)}"
+        )
     HeadStart.of(Recipe.of(config))
     models.check(ModelSettings.of(config), config.split)
 
@@ -112,7 +115,7 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     federation.objective.check_decision(config.part(DecisionSettings))
     hardware = federation.hardware()
     hardware.tune()
-    facts = provenance.setup_facts(config, hardware, federation.objective.classes)
+    facts = provenance.setup_facts(config, hardware) | federation.objective.facts()
     facts |= federation.facts()
     if config.search or earlier.searched:
         facts["search"] = True
@@ -127,6 +130,7 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
             driver = Driver(recipe, federation.objective, backend, hardware)
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
+        outcome |= driver.objective.facts()
         federation.finish(recorder, outcome | {"seconds": provenance.seconds(started, history)})
         if not config.search:  # otherwise `fedad test` goes on from the checkpoints
             continuation.end()

@@ -131,13 +131,12 @@ def remember_people(config: Config, run: Run, exported: Run | None = None) -> No
         train_overlap.remember(run, (exported or run).model_files, cache_root(config.cache_dir))
 
 
-def setup_facts(config: Config, hardware: Hardware, classes: Sequence[str]) -> dict[str, Any]:
+def setup_facts(config: Config, hardware: Hardware) -> dict[str, Any]:
     """The keys of `result.json` that the settings and this computer decide."""
     backbone = config.backbone
     files = {"data.table": config.data.table, "data.root": config.data.root}
     files |= {"backbone.weights": backbone.weights, "roles_from": config.roles_from}
     return {
-        "classes": list(classes),
         "weights": weights.identify(backbone),
         "pretrained": backbone.weights != "none" if backbone.networks else None,
         "typed": {key: typed for key, typed in files.items() if typed},

@@ -13,7 +13,7 @@ from fedad.data.people import name_keys, random_numbers
 from fedad.errors import DataError
 from fedad.models.tensors import Tensors
 from fedad.notes import Note
-from fedad.objectives import Classification
+from fedad.objectives import objective_for
 from fedad.results.recorder import Recorder, write_table
 from fedad.training.driver import Driver, State
 from fedad.training.hardware import Hardware
@@ -39,7 +39,12 @@ class Simulation:
         self.config, self.dataset, self.audit = config, dataset, audit
         self.clients = dataset.cohort.training_clients
         self.met = provenance.warm_start(config, dataset, refuse=audit is None)
-        self.objective = Classification(dataset.manifest.classes)
+        self.objective = objective = objective_for(
+            config.task, dataset.manifest.classes, config.horizon
+        )
+        if config.setting == "isolated":  # the clients' predictions are pooled, so they share units
+            targets = objective.targets(dataset.manifest)[dataset.cohort.indices("train")]
+            self.objective = objective.fit(objective.describe(targets))
         self.rows_by_owner = _rows_by_owner(config.setting, dataset)
         self.folder = provenance.run_folder(config, dataset.key, len(self.clients), audit or "")
         self.tables: dict[Role, dict[str | None, pd.DataFrame]] = {role: {} for role in _HELD_OUT}
@@ -54,9 +59,11 @@ class Simulation:
         dataset, notes = self.dataset, list(self.dataset.notes)
         if self.config.setting == "isolated" and self.clients != dataset.cohort.clients:
             notes.append(_BORROWED_MODELS)
-        counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
-        return provenance.data_facts(self.config, dataset, self.met) | {
-            "majority": dataset.manifest.classes[counts.argmax()],
+        facts = provenance.data_facts(self.config, dataset, self.met)
+        if self.config.task == "classification":
+            counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
+            facts["majority"] = dataset.manifest.classes[counts.argmax()]
+        return facts | {
             "notes": notes,
             **({"audit": self.audit} if self.audit else {}),
         }

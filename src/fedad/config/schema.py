@@ -74,7 +74,10 @@ class Config(Section, frozen=True):
     test_site: str | None = None
     folds: Annotated[int, Meta(ge=2, le=1000)] = 5
     momentum: Share = 0.0
-    select: Literal["loss", "accuracy", "balanced_accuracy", "auc", "f1"] = "loss"
+    select: Literal[
+        "loss", "accuracy", "balanced_accuracy", "auc", "f1", "mae", "rmse", "r2", "c_index"
+    ] = "loss"
+    horizon: Positive | None = None
     loss: dict[str, Any] | None = None
     threshold: Literal["youden"] | Annotated[float, Meta(gt=0, lt=1)] | None = None
     target_sensitivity: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -95,6 +98,12 @@ class Config(Section, frozen=True):
             f"{self.folds - 1} or null.": self.fold is not None and self.fold >= self.folds,
             f"momentum is a setting of optimizer=sgd, not of optimizer={self.optimizer}": (
                 self.momentum > 0 and self.optimizer != "sgd"
+            ),
+            f"horizon is a setting of task=survival, not of task={self.task}": (
+                self.horizon is not None and self.task != "survival"
+            ),
+            f"oversample=true evens out classes, and task={self.task} has none": (
+                self.oversample and self.task != "classification"
             ),
             "data=demo is synthetic and reads no files: name your source too, as in "
             "'data=table data.table=FILE' or 'data=adni data.root=DIR'": (

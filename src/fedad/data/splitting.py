@@ -48,7 +48,10 @@ def split(
         cohort = _deal(manifest, fingerprints, settings, people)
     else:
         cohort = _leave_site_out(manifest, fingerprints, settings, people)
-    if untrained := _lacking(cohort, "train", "label", manifest.classes):
+    classes = manifest.classes[1:] if manifest.task == "survival" else manifest.classes
+    if untrained := _lacking(cohort, "train", "label", classes):
+        if manifest.task == "survival":
+            raise DataError("No training row has an event, so there is nothing to learn.")
         raise DataError(
             f"Nobody in training has the label {untrained}. Add people, or leave the class out "
             "with data.classes"
@@ -57,7 +60,7 @@ def split(
         raise DataError(
             "Nobody is left for validation: more people are needed outside the test set"
         )
-    notes = (*people.notes, *cohort.notes, *_gaps(cohort, manifest.classes))
+    notes = (*people.notes, *cohort.notes, *_gaps(cohort, classes))
     return replace(cohort, notes=notes)
 
 

@@ -28,7 +28,7 @@ from fedad.models import weights
 from fedad.models.settings import without_weights
 from fedad.models.tensors import Tensors, prefixed
 from fedad.notes import Note
-from fedad.objectives import Classification
+from fedad.objectives import objective_for
 from fedad.results import summed
 from fedad.results.recorder import Recorder
 from fedad.results.run import Run
@@ -120,7 +120,7 @@ class Deployment:
         self._devices = " + ".join(sorted({offer.device for offer in offers.values()}))
 
         classes = self._classes() if config.task == "classification" else ()
-        self.objective = Classification(classes)
+        self.objective = objective_for(config.task, classes, config.horizon)
         counts = sites.total(m.Load(classes, precision))
         self._counts = {name: t.round().long().tolist() for name, t in counts.items()}
         self._hashes = sites.names("hashes")
@@ -155,7 +155,7 @@ class Deployment:
 
     def _problems(self, min_people: int) -> Iterator[str]:
         counts = self._counts
-        for name, count in zip(self.objective.classes, counts["classes"], strict=False):
+        for name, count in zip(self.objective.facts()["classes"], counts["classes"], strict=False):
             if not count:
                 yield f"Nobody in training has the label {name}. Choose labels with data.classes"
         for role, name in SET_NAMES.items():
@@ -191,7 +191,7 @@ class Deployment:
         return None
 
     def facts(self) -> dict[str, Any]:
-        counts, classes = self._counts, self.objective.classes
+        counts, classes = self._counts, self.objective.facts()["classes"]
         notes = []
         for entry, sites in self._notes.items():
             text, important = json.loads(entry)

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from msgspec import Struct
+from msgspec.structs import asdict
 from torch import Tensor
 
 from fedad.data.manifest import Manifest
+from fedad.errors import ConfigError
 
 Statistics = Mapping[str, np.ndarray]  # arrays that can be added up over sites
 
@@ -50,7 +53,12 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
         """How many outputs the head has."""
         raise NotImplementedError
 
+    def facts(self) -> dict[str, Any]:
+        """What `result.json` says of the task."""
+        return {"task": self.__struct_config__.tag, "classes": []}
+
     def targets(self, manifest: Manifest) -> np.ndarray:
+        """What the loss compares the outputs with. It may depend on `fit`."""
         raise NotImplementedError
 
     def strata(self, targets: np.ndarray) -> np.ndarray | None:
@@ -91,10 +99,18 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
 
     def check_decision(self, settings: DecisionSettings) -> None:
         """Refuse, before training, settings that `fit_decision` could not follow."""
+        if asked := [name for name, value in asdict(settings).items() if value]:
+            raise ConfigError(
+                f"{asked[0]} is a setting of task=classification, not of task={self.facts()['task']}"
+            )
 
     def fit_decision(self, validation: Statistics, settings: DecisionSettings) -> Self:
         """This objective with a threshold or recalibration, from summed validation `statistics`."""
         return self
+
+    def explain(self, case: pd.Series) -> tuple[np.ndarray, str]:
+        """For a row of `columns`: the weights of the outputs that Grad-CAM maps, and a caption."""
+        raise NotImplementedError
 
     def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
         """What `agg=ridge` regresses on: float64, shaped (scans, any fixed number)."""

@@ -1,6 +1,6 @@
 """Classification: a logit per class, and cross-entropy."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -31,6 +31,9 @@ class Classification(Objective, frozen=True):
     @property
     def width(self) -> int:
         return len(self.classes)
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"classes": list(self.classes)}
 
     def targets(self, manifest: Manifest) -> np.ndarray:
         return pd.Index(self.classes).get_indexer(manifest.rows["label"]).astype(np.int64)
@@ -110,6 +113,11 @@ class Classification(Objective, frozen=True):
             cut = decision.fit_cut(histograms[0], settings.target_sensitivity)
             fixed = float(decision.sigmoid(slope * cut + intercept))
         return replace(self, threshold=fixed, recalibration=lines)
+
+    def explain(self, case: pd.Series) -> tuple[np.ndarray, str]:
+        name = case["predicted"]
+        margin = (np.array(self.classes) == name) - 1 / self.width
+        return margin, f"{name}, p = {case[f'p_{name}']:.2f}"
 
     def ridge_targets(self, targets: np.ndarray) -> np.ndarray:
         return np.eye(self.width)[targets]

@@ -117,9 +117,12 @@ def _members(folders: Sequence[Path]) -> list[Run]:
     if others:
         from fedad.results.report.runs import settings  # which brings matplotlib
 
-        ours = settings(first) | {"classes": str(first.result.get("classes"))}
+        def described(run: Run) -> dict[str, object]:
+            return {**settings(run), **{k: run.result.get(k) for k in ("classes", "horizon")}}
+
+        ours = described(first)
         for run in others:
-            theirs = settings(run) | {"classes": str(run.result.get("classes"))}
+            theirs = described(run)
             if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
                 raise ConfigError(
                     "The runs of an ensemble may differ only in seed, fold and test_site, but "

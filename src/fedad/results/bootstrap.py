@@ -34,6 +34,11 @@ class Resamples(NamedTuple):
         """The test set as it is, which gives the scores themselves."""
         return cls(np.ones((scans, 1)), np.zeros(1), np.ones(scans))
 
+    @property
+    def unseen(self) -> np.ndarray:
+        """`extra`, for an unseen person who has as many scans as the others."""
+        return self.extra * self.scans.mean()
+
 
 def resamples(people: int) -> int:
     """How many resamples are drawn: fewer above 10,000 people, whose intervals are narrow."""

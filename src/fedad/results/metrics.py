@@ -156,6 +156,17 @@ def calibration(labels: np.ndarray, probabilities: np.ndarray, resamples: Resamp
     return draws | {n: np.mean([draws[f"{n}/{c}"] for c in codes], axis=0) for n in CALIBRATION}
 
 
+def calibration_slope(
+    risk: np.ndarray, event: np.ndarray, weights: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """The slope of `calibration` in each resample, where each scan stands for `counts` scans."""
+    stated = np.clip(risk, _CLIP, 1 - _CLIP)
+    logit = np.log(stated / (1 - stated))
+    if logit[event].min() >= logit[~event].max() or logit[~event].min() >= logit[event].max():
+        return np.full(weights.shape[1], np.nan)
+    return _logistic(np.c_[logit, np.ones(len(logit))], 0 * logit, event, weights, counts)[0]
+
+
 def within(
     labels: np.ndarray,
     probabilities: np.ndarray,
@@ -263,18 +274,23 @@ def _running(weights: np.ndarray) -> np.ndarray:
 
 
 def _logistic(
-    design: np.ndarray, offset: np.ndarray, event: np.ndarray, weights: np.ndarray
+    design: np.ndarray,
+    offset: np.ndarray,
+    event: np.ndarray,
+    weights: np.ndarray,
+    counts: np.ndarray | float = 1.0,
 ) -> np.ndarray:
     """Coefficients by Newton's method, and for each resample their first-order change."""
     fit = np.zeros(design.shape[1])
     for _ in range(100):
         risk = (1 + np.tanh((design @ fit + offset) / 2)) / 2
-        inverse = np.linalg.pinv(design.T * (risk * (1 - risk)) @ design)
-        gradients = design.T * (event - risk)
+        variance = counts * risk * (1 - risk)
+        inverse = np.linalg.pinv(design.T * variance @ design)
+        gradients = design.T * (counts * (event - risk))
         step = inverse @ gradients.sum(axis=1)
         if np.abs(step).max() < 1e-8:
             # As in the HC3 sandwich, a scan that the fit leans on counts for more.
-            leverage = (design @ inverse * design).sum(axis=1) * risk * (1 - risk)
+            leverage = (design @ inverse * design).sum(axis=1) * variance
             moves = inverse @ gradients / np.maximum(1 - leverage, 0.1)
             changes = weights / weights.mean(axis=0) - 1
             return fit[:, None] + moves.astype(weights.dtype) @ changes

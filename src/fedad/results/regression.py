@@ -1,5 +1,6 @@
 """Regression metrics, equal to scikit-learn's, from weighted sums that add up over sites."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +49,8 @@ class RegressionScorer(Scorer):
         return _TITLES.get(metric, metric.capitalize())
 
     def arrays(self, predictions: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        return tuple(predictions[name].to_numpy().astype(float) for name in ("label", "predicted"))  # type: ignore[return-value]
+        truth, output = predictions[["label", "predicted"]].to_numpy().astype(float).T
+        return truth, output
 
     def measure(self, truth: np.ndarray, output: np.ndarray, resamples: Resamples) -> Draws:
         sums = moments(truth - truth[0], output - truth[0], resamples.weights)
@@ -70,9 +72,11 @@ class RegressionScorer(Scorer):
     def baseline(self, truth: np.ndarray, training: pd.DataFrame | None) -> Scores:
         if training is None:
             return dict.fromkeys(_TITLES)
-        return self.scores(truth, np.full(len(truth), self.constant_output(training)))
+        return self.scores(
+            truth, np.full(len(truth), self.constant_output(self.distinct(training)))
+        )
 
-    def warnings(self, scores: Scores) -> list[str]:  # type: ignore[override]
+    def warnings(self, scores: Mapping[str, float | None]) -> list[str]:
         r2 = scores.get("r2")
         return ["errs more than the test people's mean would"] if r2 and r2 < 0 else []
 
@@ -150,4 +154,6 @@ def _correlation(spreads: np.ndarray, total: np.ndarray, unseen: np.ndarray) -> 
 def _mean_error(
     summed: np.ndarray, total: np.ndarray, unseen: np.ndarray, wrong: np.ndarray
 ) -> np.ndarray:
-    return np.where(total > 0, (summed + unseen * wrong * (1 - WRONG_OR_RIGHT)) / (total + unseen), np.nan)
+    return np.where(
+        total > 0, (summed + unseen * wrong * (1 - WRONG_OR_RIGHT)) / (total + unseen), np.nan
+    )

@@ -175,12 +175,12 @@ class Run:
 
     @cached_property
     def predictions(self) -> pd.DataFrame | None:
-        return self._table("predictions.csv", _TEXT_OF_PREDICTIONS)
+        return self._predictions("predictions.csv")
 
     @cached_property
     def validation(self) -> pd.DataFrame | None:
         """The best round's predictions for the validation people, like `predictions`."""
-        return self._table("validation.csv", _TEXT_OF_PREDICTIONS)
+        return self._predictions("validation.csv")
 
     @cached_property
     def cross_site(self) -> pd.DataFrame | None:
@@ -213,6 +213,10 @@ class Run:
             raise DataError(f"cannot read {self.path / name}: {error.strerror}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise DataError(f"{self.path / name} is damaged: {error}") from None
+
+    def _predictions(self, name: str) -> pd.DataFrame | None:
+        numbers = ("label", "predicted") if self.config.get("task") == "regression" else ()
+        return self._table(name, [text for text in _TEXT_OF_PREDICTIONS if text not in numbers])
 
     def _table(
         self, name: str, text: Sequence[str], categories: Sequence[str] = ()

@@ -87,6 +87,9 @@ class Result(Assessment, Outcome, total=False):
     status: Required[Literal["running", "finished", "failed", "interrupted"]]
     error: str
 
+    task: Literal["classification", "regression", "survival"]  # absent means classification
+    horizon: float | None  # of survival: the time by which risks are stated
+    events: int  # of survival: among the test scans
     classes: list[str]
     majority: str | None
     baseline: Scores

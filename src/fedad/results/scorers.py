@@ -95,6 +95,20 @@ class Scorer(ABC):
         """What the headline metric hides, in words that follow "The model"."""
         return []
 
+    def remarks(self, scores: Mapping[str, float | None]) -> list[str]:
+        """Further sentences of a run's summary."""
+        return []
+
+    def scores(self, truth: np.ndarray, output: np.ndarray) -> metrics.Scores:
+        """The metrics of the test set as it is."""
+        draws = self.measure(truth, output, Resamples.observed(len(truth)))
+        return {name: None if np.isnan(v[0, 0]) else float(v[0, 0]) for name, v in draws.items()}
+
+    @staticmethod
+    def distinct(training: pd.DataFrame) -> pd.DataFrame:
+        """The rows of cohort.csv that baselines learn from: each person once for each label."""
+        return training.drop_duplicates(["subject", "label"])
+
     def noun(self, metric: str) -> str:
         """A metric's name within a sentence."""
         title = self.title(metric)
@@ -199,4 +213,10 @@ class ClassificationScorer(Scorer):
 
 def scorer_for(result: Mapping[str, Any]) -> Scorer:
     """The scorer of a run, from its result.json."""
+    from fedad.results import regression, survival  # they subclass Scorer
+
+    if result.get("task") == "regression":
+        return regression.RegressionScorer()
+    if result.get("task") == "survival":
+        return survival.SurvivalScorer(result["horizon"])
     return ClassificationScorer(tuple(result["classes"]), result["majority"])

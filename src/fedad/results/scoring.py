@@ -70,7 +70,7 @@ def place_baselines(
     Each place answers from its own training people, and one that has none from everybody's.
     """
     found, predictions = {}, Predictions.of(scorer, table)
-    people = training.drop_duplicates(["subject", "label"])
+    people = scorer.distinct(training)
     for column in table.columns.intersection(PLACES):
         answers = {name: scorer.constant_output(own) for name, own in people.groupby(column)}
         if len(answers) > 1 and table[column].isin(answers).any():

@@ -97,6 +97,7 @@ def _breakdown(kind: str, parts: Mapping[str, Result], titles: Mapping[str, str]
 
 def _verdict(scorer: Scorer, result: Result) -> list[str]:
     lines = [f"The model {warning}." for warning in scorer.warnings(scorer.stored(result)[0])]
+    lines += scorer.remarks(result["test"])
     if within := result.get("within"):
         name = scorer.tested[0]
         judged = (scorer.chance[name], within["by"], within["p"] < LEVEL)

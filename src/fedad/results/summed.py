@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedad.errors import RunError
-from fedad.results import bootstrap, metrics
+from fedad.results import bootstrap, metrics, summed_tasks
 from fedad.results.bootstrap import Draws, share
 from fedad.results.estimates import Estimates, Predictions, chance_p
 from fedad.results.scorers import ClassificationScorer, scorer_for
@@ -35,6 +35,8 @@ def site_sums(
         test: The site's predictions.csv, which may have no rows.
         training: The training rows of its cohort.csv.
     """
+    if "classes" not in task:
+        return summed_tasks.site_sums(step, given, task, test, training)
     scorer = scorer_for({"majority": None, **task})
     assert isinstance(scorer, ClassificationScorer)
     predictions = Predictions.of(scorer, test)
@@ -81,6 +83,8 @@ def site_sums(
 
 def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
     """What `scoring.score` gives for the pooled predictions, as far as sums can tell it."""
+    if "classes" not in result:
+        return summed_tasks.score(result, ask)
     scorer, classes = scorer_for(result), list(result["classes"])
     edges, histograms = _histograms(len(metrics.positives(len(classes))), ask)
     majority = np.array(classes.index(result["majority"]))

@@ -1,5 +1,6 @@
-"""Survival metrics, equal to scikit-survival's, in O(n log n) for thousands of resamples at once."""
+"""Survival metrics, equal to scikit-survival's, in O(n log n) for many resamples at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,8 +50,8 @@ class SurvivalScorer(Scorer):
     def noun(self, metric: str) -> str:
         return self.title(metric) if metric == "c_index" else super().noun(metric)
 
-    def remarks(self, result: metrics.Scores) -> list[str]:  # type: ignore[override]
-        predicted, observed = result.get("predicted_risk"), result.get("observed_risk")
+    def remarks(self, scores: Mapping[str, float | None]) -> list[str]:
+        predicted, observed = scores.get("predicted_risk"), scores.get("observed_risk")
         if predicted is None or observed is None:
             return [f"Too few test people were followed until the horizon, {self.horizon:g}."]
         return [
@@ -70,12 +71,16 @@ class SurvivalScorer(Scorer):
 
     def details(self, truth: np.ndarray, output: np.ndarray, resamples: Resamples) -> Draws:
         (known, case), weights = known_at_horizon(truth), resamples.weights
-        draws = from_horizon_sums(horizon_sums(known, case, output[:, 1], weights), resamples.unseen)
+        draws = from_horizon_sums(
+            horizon_sums(known, case, output[:, 1], weights), resamples.unseen
+        )
         del draws["brier"]
         rows, slope = known > 0, np.full(weights.shape[1], np.nan)
         people = np.bincount(case[rows], 1 / resamples.scans[rows], minlength=2)
         if people.min() >= (_FEWEST_FOR_SLOPE if resamples.extra.any() else 1):
-            slope = metrics.slope(output[rows, 1], case[rows], weights[rows], known[rows])
+            slope = metrics.calibration_slope(
+                output[rows, 1], case[rows], weights[rows], known[rows]
+            )
         return draws | {"calibration_slope": slope[None]}
 
     def within(
@@ -108,25 +113,31 @@ def kaplan_meier(time: np.ndarray, event: np.ndarray) -> tuple[np.ndarray, np.nd
     return times, np.r_[1, (1 - np.bincount(place, event) / at_risk).cumprod()]
 
 
-def uncensored(censored: np.ndarray, events: np.ndarray) -> np.ndarray:
-    """The chance of being uncensored just before each time, from the counts at each time.
+def by_horizon(truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each scan was followed until the horizon, and whether it has an event by then."""
+    time, event, horizon = truth.T
+    return time >= horizon, (event > 0) & (time <= horizon)
 
-    At the same time, events come before censoring.
+
+def censoring_weights(others: np.ndarray, cases: np.ndarray) -> np.ndarray:
+    """One over the chance of being uncensored just before each time, from the counts at each.
+
+    The last count is of those who reach the horizon. At one time, events come before censoring.
+    All weights are 0 if follow-up ends before the horizon, where the risk is then unknown.
     """
-    at_risk = (censored + events)[::-1].cumsum()[::-1] - events
-    return np.r_[1, (1 - censored / np.maximum(at_risk, 1)).cumprod()][:-1]
+    at_risk = (others + cases)[::-1].cumsum()[::-1] - cases
+    chance = np.r_[1, (1 - others / np.maximum(at_risk, 1)).cumprod()][:-1]
+    return 1 / chance if chance[-1] > 0 else np.zeros(len(chance))
 
 
 def known_at_horizon(truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each scan's inverse probability of censoring weight, and whether it has an event by then.
-
-    The weight is 0 for one censored earlier, and for all if follow-up ends before the horizon.
-    """
-    time, case = np.minimum(truth[:, 0] / truth[:, 2], 1), truth[:, 1] * (truth[:, 0] <= truth[:, 2]) > 0
-    _, place = np.unique(time, return_inverse=True)
-    chance = uncensored(np.bincount(place, ~case), np.bincount(place, case))
-    known = case | (time == 1)
-    return known / chance[place] * known[time == time.max()].all(), case
+    """Each scan's weight at the horizon (0 if censored before), and whether it is a case."""
+    reached, case = by_horizon(truth)
+    shares = truth[:, 0] / truth[:, 2]  # pooled runs may differ in their horizon
+    times = np.unique(shares[~reached])
+    place = times.searchsorted(shares)
+    counts = (np.bincount(place, own, len(times) + 1) for own in (~case, case))
+    return (reached | case) * censoring_weights(*counts)[place], case
 
 
 def horizon_sums(

@@ -158,8 +158,8 @@ class Driver:
             self.objective.fit_decision(statistics, self.recipe.decision)
         if role == "val" and scores[self.settings.select] is None:
             raise DataError(
-                f"select={self.settings.select} is undefined on these validation people, who lack "
-                "a class. Use select=loss."
+                f"select={self.settings.select} is undefined on these validation people, whose "
+                "labels vary too little. Use select=loss."
             )
         return scores
 

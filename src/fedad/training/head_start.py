@@ -70,7 +70,8 @@ class HeadStart:
         fitted, now = msgspec.to_builtins(self.objective), msgspec.to_builtins(objective)
         fitted["features"] = sorted(self.encoder.columns) if self.encoder else []
         now["features"] = sorted(vocabulary)
-        for key in ("task", "classes", "features"):
+        now["horizon"] = now.get("horizon") or fitted.get("horizon")
+        for key in ("task", "classes", "horizon", "features"):
             if fitted.get(key) != now.get(key):
                 raise ConfigError(
                     f"backbone.weights is a ridge fit for the {key} {fitted.get(key)}, and this "

@@ -123,7 +123,9 @@ class Site:
         """The latest evaluation of a role, as `predictions.csv` holds it. It is never sent."""
         rows, predictions = self._predictions[role]
         scans = self.dataset.cohort.rows.iloc[rows]
-        table = scans[["subject", "label"]].assign(**self.objective.columns(predictions))
+        table = scans.filter(["subject", "label", "time"]).assign(
+            **self.objective.columns(predictions)
+        )
         return table.join(scans[["image", "site", "client"]]).sort_index()
 
     def _describe(self, request: requests.Describe) -> Sums:

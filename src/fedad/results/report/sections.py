@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
+from fedad.results.regression import RegressionScorer
 from fedad.results.report import (
     classification,
     cohort,
@@ -12,6 +13,8 @@ from fedad.results.report import (
     findings,
     methods,
     plots,
+    regression,
+    survival,
     tables,
 )
 from fedad.results.report.effects import Analysis
@@ -19,10 +22,15 @@ from fedad.results.report.figure import Figure, style
 from fedad.results.report.study import Study
 from fedad.results.report.table import ReportTable
 from fedad.results.scorers import ClassificationScorer
+from fedad.results.survival import SurvivalScorer
 from fedad.results.wording import CAVEATS, count, series
 
 # Each task's module has `own_tables(study)` and `own_figures(study)`.
-_TASKS: dict[type, ModuleType] = {ClassificationScorer: classification}
+_TASKS: dict[type, ModuleType] = {
+    ClassificationScorer: classification,
+    RegressionScorer: regression,
+    SurvivalScorer: survival,
+}
 _MOST_MATRICES = 6
 
 
