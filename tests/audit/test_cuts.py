@@ -87,7 +87,7 @@ def test_flops_are_those_of_a_real_step_and_the_two_sides_add_up(tiny):
     with FlopCounterMode(display=False) as stem:
         network.advance(network.enter(batch), ["stem"])
 
-    profiler = StepProfiler(ModelSettings.of(config), 3, 0, "fp32")
+    profiler = StepProfiler(ModelSettings.of(config), Classification(("a", "b", "c")), 0, "fp32")
     steps = [
         profiler.step(costs.at_cut(Recipe.of(config), cut), loader, batch)
         for cut in ("none", *STAGES)
@@ -129,7 +129,7 @@ def test_memory_is_close_to_what_the_allocator_hands_out(tiny):
     peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     real = peak + sum(tensor.nbytes for tensor in model.client.state.values())
     predicted = (
-        StepProfiler(ModelSettings.of(config), 3, 0, "fp32")
+        StepProfiler(ModelSettings.of(config), Classification(("a", "b", "c")), 0, "fp32")
         .step(Recipe.of(config), loader, batch)
         .client_memory
     )
@@ -149,7 +149,7 @@ def test_volumes_send_what_their_shape_says(tiny):
     loader = BatchLoader(Arrays(np.ones(1, bool), np.ones((1, 1, 91, 109, 91))), CPU)
     batch = dict.fromkeys(("targets", "person"), torch.zeros(2).long())
     batch["image"] = torch.empty(2, 1, 91, 109, 91)
-    step = StepProfiler(ModelSettings.of(config), 3, 0, "bf16").step(
+    step = StepProfiler(ModelSettings.of(config), Classification(("a", "b", "c")), 0, "bf16").step(
         Recipe.of(config), loader, batch
     )
     assert step.bytes_cut_down == 2 * (64 * 23 * 28 * 23) * 2

@@ -22,6 +22,10 @@ from fedad.prediction.train_overlap import recognise
 VERDICTS = {"train": "yes", "val": "validation", "test": "no"}
 
 
+def lead(network, target):
+    return torch.eye(network.outputs)[target] - 1 / network.outputs
+
+
 @pytest.fixture(scope="module")
 def images(train):
     return train("resnet18")
@@ -215,7 +219,10 @@ def test_the_map_is_textbook_grad_cam(view, sides):
     coarse = (gradient.sum(tuple(range(2, gradient.ndim)), True) * kept[0]).sum(1, True)
     mode = "trilinear" if view == "volume" else "bilinear"
     signed = torch.nn.functional.interpolate(coarse, sides, mode=mode)[0]
-    torch.testing.assert_close(evidence(network, batch, 1) - evidence(network, batch, 0), signed)
+    torch.testing.assert_close(
+        evidence(network, batch, lead(network, 1)) - evidence(network, batch, lead(network, 0)),
+        signed,
+    )
 
 
 def test_a_class_token_model_is_explained_by_the_patches_of_stage3():
@@ -227,7 +234,7 @@ def test_a_class_token_model_is_explained_by_the_patches_of_stage3():
     (gradient,) = torch.autograd.grad((logits[0, 1] - logits[0, 0]) / 2, kept[0])
     coarse = (gradient[:, 1:].sum(1, True) * kept[0][:, 1:]).sum(2).view(1, 1, 4, 4)
     signed = torch.nn.functional.interpolate(coarse, 64, mode="bilinear")[0]
-    found = evidence(network, batch, 1) - evidence(network, batch, 0)
+    found = evidence(network, batch, lead(network, 1)) - evidence(network, batch, lead(network, 0))
     torch.testing.assert_close(found / signed.abs().max(), signed / signed.abs().max())
 
 

@@ -13,6 +13,10 @@ from fedad.training.driver import Driver
 TINY = ("backbone.weights=none", "image_size=32", "data.people=30", "device=cpu", "precision=fp32")
 
 
+def lead(network, target):
+    return torch.eye(network.outputs)[target] - 1 / network.outputs
+
+
 def network(*overrides):
     config = load(["backbone=resnet18", "split=none", *TINY, *overrides])
     return Network(ModelSettings.of(config), 3).eval()
@@ -51,7 +55,7 @@ def test_gradcam_finds_the_cell_that_the_head_reads():
     model = network("backbone.pool=[stem]", "backbone.grid=4")
     with torch.no_grad():
         model.head.image[1].weight.zero_().view(3, 64, 4, 4)[1, :, 0, 3] = 1
-    heat = evidence(model, {"image": torch.rand(1, 1, 32, 32)}, 1)[0]
+    heat = evidence(model, {"image": torch.rand(1, 1, 32, 32)}, lead(model, 1))[0]
     assert heat[:8, 24:].min() > 0
     assert heat[16:].max() == heat[:, :16].max() == 0
 
@@ -62,7 +66,9 @@ def test_gradcam_turns_the_mirrored_view_back():
         torch.rand(2, 1, 32, 32),
     )
     for target in range(3):
-        heat, other = (evidence(model, {"image": x}, target) for x in (image, mirrored(image)))
+        heat, other = (
+            evidence(model, {"image": x}, lead(model, target)) for x in (image, mirrored(image))
+        )
         torch.testing.assert_close(other, heat.flip(-1), atol=1e-4, rtol=1e-4)
 
 

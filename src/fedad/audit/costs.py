@@ -16,6 +16,7 @@ from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
 from fedad.data.pixels import row_shape
 from fedad.models.tensors import Tensors
+from fedad.objectives import objective_for
 from fedad.training.batches import Arrays, BatchLoader
 from fedad.training.driver import participants
 from fedad.training.inputs import reads_features
@@ -105,15 +106,22 @@ def estimate(
         summaries = [summarize(features.iloc[rows]) for rows in training]
         table = TableEncoder.fit(summaries, config.backbone.table.clip).transform(features)
     width = 0 if table is None else table.shape[1]
-    recipe = Recipe.of(config)
-    profiler = StepProfiler(recipe.model, len(dataset.manifest.classes), width, precision)
+    manifest, recipe = dataset.manifest, Recipe.of(config)
+    objective = objective_for(config.task, manifest.classes, config.horizon)
+    objective = objective.fit(
+        objective.describe(objective.targets(manifest)[cohort.indices("train")])
+    )
+    profiler = StepProfiler(recipe.model, objective, width, precision)
     has_image = (cohort.rows["image"] != "").to_numpy()
     loader = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
-    labels = dataset.labels
+    targets = objective.targets(manifest)
     pixels = np.zeros((len(has_image), shape[0], 1), np.float16)
-    tiny = BatchLoader(Arrays(has_image, pixels, table=table, targets=labels, strata=labels), _CPU)
+    arrays = Arrays(
+        has_image, pixels, table=table, targets=targets, strata=objective.strata(targets)
+    )
+    tiny = BatchLoader(arrays, _CPU)
     counts, largest = [], dict[bool, Tensors]()
     for rows in training:
         batches = list(tiny.training_batches(rows, recipe.batches, seed=0))

@@ -19,14 +19,13 @@ from fedad.data.dataset import Dataset
 from fedad.data.people import gather
 from fedad.data.splitting import SplitSettings, split
 from fedad.errors import ConfigError
-from fedad.results import metrics
 from fedad.results.estimates import Predictions, estimate
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.run import Run
-from fedad.results.scorers import scorer_for
+from fedad.results.scorers import Scorer, scorer_for
+from fedad.results.wording import series
 from fedad.seeds import generator
 
-_METRICS = ("balanced_accuracy", "auc", "accuracy")
 _SCAN = "#"  # between a person's ID and the number of their scan
 
 
@@ -52,8 +51,9 @@ def audit(config: Config) -> Findings:
         rows.append({"split_by": unit, "labels": labels} | _assess(run, unit))
         say("")
     table = pd.DataFrame(rows)
-    paragraphs = [_describe(table), "\n".join(_verdict(table))]
-    draw = partial(_draw, table)
+    scorer = scorer_for(run.result)
+    paragraphs = [_describe(scorer, table), "\n".join(_verdict(scorer, table))]
+    draw = partial(_draw, scorer, table)
     return publish(folder, "leakage", table, draw, paragraphs, true.manifest.synthetic)
 
 
@@ -61,9 +61,12 @@ def shuffle_labels(dataset: Dataset, config: Config) -> Dataset:
     """Deal the people's labels out anew. Each keeps one label, which says nothing about them."""
     manifest = dataset.manifest
     people = gather(manifest.rows, dataset.fingerprints)
-    dealt = generator(config.seed, "shuffled labels").permutation(people.label)
-    names = np.array(sorted(set(manifest.rows["label"])))
-    manifest = replace(manifest, rows=manifest.rows.assign(label=names[dealt[people.of_row]]))
+    # Each person's first row with their usual label stands for them.
+    usual = np.unique(manifest.rows["label"], return_inverse=True)[1] == people.label[people.of_row]
+    rows = np.flatnonzero(usual)[np.unique(people.of_row[usual], return_index=True)[1]]
+    dealt = generator(config.seed, "shuffled labels").permutation(rows)[people.of_row]
+    targets = manifest.rows.filter(["label", "time"]).iloc[dealt].reset_index(drop=True)
+    manifest = replace(manifest, rows=manifest.rows.assign(**targets))
     cohort = split(manifest, dataset.fingerprints, config.part(SplitSettings))
     return replace(dataset, manifest=manifest, cohort=cohort)
 
@@ -91,31 +94,42 @@ def _assess(run: Run, unit: str) -> dict[str, Any]:
     scorer, table = scorer_for(run.result), run.predictions.assign(subject=np.asarray(tested))
     intervals = estimate(scorer, Predictions.of(scorer, table)).stored()["intervals"]
     row = {"people": tested.nunique(), "scans": len(tested), "seen": tested.isin(trained).mean()}
-    for name in _METRICS:
+    for name in _metrics(scorer):
         row |= columns(name, run.result["test"][name], intervals[name])
         row[f"{name}_chance"] = run.result["baseline"][name]
-    chance = {"balanced_accuracy_chance": 1 / len(run.result["classes"]), "auc_chance": 0.5}
+    chance = {f"{name}_chance": level for name, level in scorer.chance.items()}
     return row | chance | {"best_round": run.result["best_round"], "run": run.path.name}
 
 
-def _describe(table: pd.DataFrame) -> str:
+def _metrics(scorer: Scorer) -> list[str]:
+    return list(dict.fromkeys([scorer.headline, *scorer.tested, scorer.main[0]]))
+
+
+def _describe(scorer: Scorer, table: pd.DataFrame) -> str:
+    chance = [
+        f"{scorer.chance[n]:.3f} in {scorer.noun(n)}"
+        for n in _metrics(scorer)
+        if n in scorer.chance
+    ]
     cells = {
         "Split by": table["split_by"],
         "Labels": table["labels"],
         "Seen": table["seen"].map("{:.0%}".format),
-        **{metrics.NAMES[name]: shown(table, name) for name in _METRICS},
+        **{scorer.title(name): shown(table, name) for name in _metrics(scorer)},
     }
     return (
         f"Test scores [95 % interval over people]\n{aligned(cells)}\n"
-        f"Chance is {table.at[0, 'balanced_accuracy_chance']:.3f} in balanced accuracy and 0.500 "
-        "in AUC.\nSeen: test scans of a person who is also in training."
+        f"Chance is {series(chance)}.\n"
+        "Seen: test scans of a person who is also in training."
     )
 
 
-def _verdict(table: pd.DataFrame) -> Iterator[str]:
+def _verdict(scorer: Scorer, table: pd.DataFrame) -> Iterator[str]:
     scores = table.set_index(["split_by", "labels"])
-    low, gain = scores["balanced_accuracy_low"], scores["balanced_accuracy"]
-    above = (low > scores["balanced_accuracy_chance"]) | (scores["auc_low"] > scores["auc_chance"])
+    low, gain = scores[f"{scorer.headline}_low"], scores[scorer.headline]
+    above = pd.concat(
+        [scores[f"{n}_low"] > level for n, level in scorer.chance.items()], axis=1
+    ).any(axis=1)
     if low.isna().any():
         yield "The test set is too small to tell a score from chance."
     elif above["person", "shuffled"]:
@@ -140,19 +154,23 @@ def _verdict(table: pd.DataFrame) -> Iterator[str]:
         )
     if pd.notna(change := gain["image", "true"] - gain["person", "true"]):
         yield (
-            f"With true labels, splitting by image changes balanced accuracy by {change:+.3f}, on "
-            "another test set. Only the split by person says how new patients would fare."
+            f"With true labels, splitting by image changes {scorer.noun(scorer.headline)} by "
+            f"{change:+.3f}, on another test set. Only the split by person says how new patients "
+            "would fare."
         )
 
 
-def _draw(table: pd.DataFrame, figure: Figure) -> None:
+def _draw(scorer: Scorer, table: pd.DataFrame, figure: Figure) -> None:
     figure.set_size_inches(5, 2.3)
-    for axes, name in zip(figure.subplots(1, 2), _METRICS, strict=False):
+    names = _metrics(scorer)[:2]
+    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         for place, (unit, own) in enumerate(table.groupby("split_by", sort=False)):
             at, colour = np.arange(2) + 0.2 * place - 0.1, COLOURS[place]
             axes.vlines(at, own[f"{name}_low"], own[f"{name}_high"], color=colour)
             axes.plot(at, own[name], "os"[place], color=colour, label=f"split by {unit}")
         axes.axhline(table.at[0, f"{name}_chance"], **GUIDE, label="chance")
         axes.set_xticks([0, 1], ["true labels", "shuffled labels"])
-        axes.set(title=metrics.NAMES[name], xlim=(-0.5, 1.5), ylim=(0, 1.02))
+        axes.set(title=scorer.title(name), xlim=(-0.5, 1.5))
+        if scorer.chance.get(name):  # a share, unlike an error or a correlation
+            axes.set_ylim(0, 1.02)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)

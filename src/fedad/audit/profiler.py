@@ -15,7 +15,7 @@ from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed
-from fedad.objectives import Classification
+from fedad.objectives import Objective
 from fedad.training.aggregator import ServerContext
 from fedad.training.batches import BatchLoader
 from fedad.training.client import Client
@@ -55,10 +55,11 @@ class StepProfiler:
     """One network that can be cut anywhere, and a copy without values that takes its steps."""
 
     def __init__(
-        self, settings: ModelSettings, outputs: int, table_width: int, precision: str
+        self, settings: ModelSettings, objective: Objective, table_width: int, precision: str
     ) -> None:
         self.hardware = Hardware(torch.device("cpu"), precision)
-        self.network = Network(settings, outputs, table_width, pretrained=False)
+        self.objective = objective
+        self.network = Network(settings, objective.width, table_width, pretrained=False)
         self.network.run_on(self.hardware.device, self.hardware.dtype)
         # The meta device would do, but autocast passes it by.
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -93,7 +94,7 @@ class StepProfiler:
     def _measure(
         self, model: SplitModel, recipe: Recipe, loader: BatchLoader, like: Tensors
     ) -> Step:
-        objective = Classification(tuple(map(str, range(model.network.outputs))))
+        objective = self.objective
         server = ServerHalf(model, recipe, objective, self.hardware)
         learner, memory = self._learner(model, recipe), Memory()
         link = MeteredLink(server, FlopCounterMode(display=False), memory)

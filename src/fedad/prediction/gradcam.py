@@ -12,8 +12,8 @@ from fedad.models.tensors import Tensors
 _Source = tuple[Tensor, Tensor]  # (batch, channels, *sides) maps, and a weight for each channel
 
 
-def evidence(network: Network, batch: Tensors, target: int) -> Tensor:
-    """A map per image, of the image's size, for class `target` against the others.
+def evidence(network: Network, batch: Tensors, target: Tensor) -> Tensor:
+    """A map per image, of the image's size, for the outputs weighted by `target`.
 
     The maps of all trunks, pooled stages and polarities add up. If the classifier reads a class
     token, the last patch tokens have no gradient, so those of stage3 take their place.
@@ -41,7 +41,7 @@ def evidence(network: Network, batch: Tensors, target: int) -> Tensor:
     return heat.relu()
 
 
-def _by_cell(network: Network, batch: Tensors, target: int) -> Tensor:
+def _by_cell(network: Network, batch: Tensors, target: Tensor) -> Tensor:
     """Under `backbone.grid` the head weighs each cell by itself, and knows no finer position."""
     with torch.no_grad():
         features = network.image_signals(batch)["features"].requires_grad_()
@@ -59,12 +59,12 @@ def _by_cell(network: Network, batch: Tensors, target: int) -> Tensor:
     return functional.interpolate(cells, sides, mode=mode)[:, 0].relu()
 
 
-def _margin(logits: Tensor, target: int) -> Tensor:
-    return (logits[:, target] - logits.mean(dim=1)).sum()
+def _margin(outputs: Tensor, target: Tensor) -> Tensor:
+    return (outputs * target.to(outputs)).sum()
 
 
 def _weighted_maps(
-    network: Network, batch: Tensors, target: int, last: str
+    network: Network, batch: Tensors, target: Tensor, last: str
 ) -> tuple[list[_Source], Tensor] | None:
     """The maps of `last` and of the pooled stages before it; None if one has no positions."""
     end = STAGES.index(last) + 1

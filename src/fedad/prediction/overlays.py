@@ -36,13 +36,13 @@ def outputs(
     def draw(row: int, path: Path) -> None:
         assert arrays.pictures is not None
         case = table.iloc[row]
-        target = model.objective.classes.index(case["predicted"])
+        target, verdict = model.objective.explain(case)
         batches = loader.inference_batches(np.array([row]))
-        heat = torch.cat([evidence(model.network, b, target) for b in batches])
+        heat = torch.cat([evidence(model.network, b, torch.tensor(target)) for b in batches])
         scan = arrays.pictures[row]
         # The map is drawn over grey, where its own colours can be told from the scan's.
         panels = _panels(scan.mean(axis=1) if scan.ndim > heat.ndim else scan, heat.cpu().numpy())
-        _page(panels, _caption(case, bool(heat.any()))).save(path)
+        _page(panels, _caption(case, verdict, bool(heat.any()))).save(path)
         advance()
 
     files = {}
@@ -65,9 +65,7 @@ def _unrecorded(folder: Path, names: list[str]) -> list[str]:
     return found
 
 
-def _caption(case: pd.Series, found: bool) -> str:
-    predicted = case["predicted"]
-    verdict = f"{predicted}, p = {case[f'p_{predicted}']:.2f}"
+def _caption(case: pd.Series, verdict: str, found: bool) -> str:
     doubt = "" if found else ". No region supports it."
     synthetic = "Synthetic model. " if case["synthetic_model"] else ""
     return f"{verdict}{doubt}\n{synthetic}For research, not diagnosis."
