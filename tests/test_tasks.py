@@ -230,7 +230,7 @@ def test_the_leakage_audit_shuffles_whole_targets(task, tmp_path, capsys):
             "The target is constant",
         ),
         ("regression", {}, "select=auc", "select=auc is no measure of task=regression"),
-        ("regression", {}, "recalibrate=true", "recalibrate is a setting of task=classification"),
+        ("regression", {}, "recalibrate=true", "recalibrate are for task=classification"),
         ("regression", {}, "horizon=2", "horizon is a setting of task=survival"),
     ],
 )

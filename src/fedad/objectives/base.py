@@ -7,11 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from msgspec import Struct
-from msgspec.structs import asdict
 from torch import Tensor
 
 from fedad.data.manifest import Manifest
-from fedad.errors import ConfigError
 
 Statistics = Mapping[str, np.ndarray]  # arrays that can be added up over sites
 
@@ -99,10 +97,6 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
 
     def check_decision(self, settings: DecisionSettings) -> None:
         """Refuse, before training, settings that `fit_decision` could not follow."""
-        if asked := [name for name, value in asdict(settings).items() if value]:
-            raise ConfigError(
-                f"{asked[0]} is a setting of task=classification, not of task={self.facts()['task']}"
-            )
 
     def fit_decision(self, validation: Statistics, settings: DecisionSettings) -> Self:
         """This objective with a threshold or recalibration, from summed validation `statistics`."""
