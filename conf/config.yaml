@@ -13,7 +13,7 @@ defaults:
 
 task: classification # or regression, or survival
 horizon: null # of survival: the time by which risk is stated; null is about the median event's
-view: axial
+view: axial # or several planes, as in [axial,coronal]
 image_size: 224
 oversample: ${_oversample.${task}} # repeat each client's rarer classes until all are equally common
 _oversample: {classification: true, regression: false, survival: false}

@@ -2,7 +2,7 @@
 root: null
 table: null
 columns:
-  image: image
+  image: image # or several columns, as in [mri,pet]
   label: label # the class, the number or the event
   subject: subject
   site: site # read if there is such a column; null ignores it

@@ -35,7 +35,7 @@ from fedad.errors import ConfigError
         ("backbone=resnet500", "Did you mean backbone=resnet50?"),
         ("backbone=DenseNet169", "Did you mean backbone=densenet169?"),
         ("backbone=_base", "is unknown"),
-        ("view=axail", "axial, coronal, sagittal or volume. Did you mean view=axial?"),
+        ("view=axail", "coronal or sagittal). Did you mean view=axial?"),
         ("device=gpu", "Did you mean device=cuda?"),
         ("clients=0", "clients must be a whole number of at least 1"),
         ("clients=três", "clients must be a whole number of at least 1"),

@@ -293,6 +293,17 @@ def test_a_deployed_site_gives_the_roles_of_a_simulation(settings, column):
         assert alone.rows["role"].tolist() == expected["role"].tolist()
 
 
+def test_only_a_site_without_val_rows_draws_some_whether_simulated_or_deployed():
+    data = manifest("ab" * 60, ["X"] * 60 + ["Y"] * 60)
+    given = ["test"] * 10 + ["val"] * 10 + ["train"] * 40 + ["test"] * 10 + ["train"] * 50
+    data = with_roles(data, given)
+    roles = cohort(data).rows["role"].tolist()
+    assert roles[:70] == given[:70]
+    assert set(roles[70:]) == {"train", "val"}
+    alone = split_site(subset(data, np.arange(60, 120)), [""] * 60, SplitSettings(), "Y")
+    assert alone.rows["role"].tolist() == roles[60:]
+
+
 def test_a_number_is_stratified_by_each_sites_own_quartiles():
     data = manifest(map(str, range(160)), ["X"] * 80 + ["Y"] * 80)
     data = replace(data, classes=(), task="regression")

@@ -182,8 +182,8 @@ def test_the_command_prints_only_csv_with_inert_text_and_marks_a_synthetic_model
 
 def test_a_folder_gives_its_volumes_and_series(real_data):
     cases = read_cases([real_data / "t1"], None, load([]), None)
-    assert {real_data / "t1/dicom", real_data / "t1/head.nii.gz"} < set(cases.paths)
-    assert len(cases.paths) == 10
+    assert {real_data / "t1/dicom", real_data / "t1/head.nii.gz"} < set(cases.paths[0])
+    assert len(cases.paths[0]) == 10
 
 
 def test_the_overlay_lights_up_where_the_evidence_is(images, study, tmp_path):
@@ -218,7 +218,7 @@ def test_the_map_is_textbook_grad_cam(view, sides):
     (gradient,) = torch.autograd.grad((logits[0, 1] - logits[0, 0]) / 2, kept[0])
     coarse = (gradient.sum(tuple(range(2, gradient.ndim)), True) * kept[0]).sum(1, True)
     mode = "trilinear" if view == "volume" else "bilinear"
-    signed = torch.nn.functional.interpolate(coarse, sides, mode=mode)[0]
+    signed = torch.nn.functional.interpolate(coarse, sides, mode=mode)
     torch.testing.assert_close(
         evidence(network, batch, lead(network, 1)) - evidence(network, batch, lead(network, 0)),
         signed,
@@ -233,7 +233,7 @@ def test_a_class_token_model_is_explained_by_the_patches_of_stage3():
     logits = network(batch)
     (gradient,) = torch.autograd.grad((logits[0, 1] - logits[0, 0]) / 2, kept[0])
     coarse = (gradient[:, 1:].sum(1, True) * kept[0][:, 1:]).sum(2).view(1, 1, 4, 4)
-    signed = torch.nn.functional.interpolate(coarse, 64, mode="bilinear")[0]
+    signed = torch.nn.functional.interpolate(coarse, 64, mode="bilinear")
     found = evidence(network, batch, lead(network, 1)) - evidence(network, batch, lead(network, 0))
     torch.testing.assert_close(found / signed.abs().max(), signed / signed.abs().max())
 

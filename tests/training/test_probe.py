@@ -55,7 +55,7 @@ def test_gradcam_finds_the_cell_that_the_head_reads():
     model = network("backbone.pool=[stem]", "backbone.grid=4")
     with torch.no_grad():
         model.head.image[1].weight.zero_().view(3, 64, 4, 4)[1, :, 0, 3] = 1
-    heat = evidence(model, {"image": torch.rand(1, 1, 32, 32)}, lead(model, 1))[0]
+    heat = evidence(model, {"image": torch.rand(1, 1, 32, 32)}, lead(model, 1))[0, 0]
     assert heat[:8, 24:].min() > 0
     assert heat[16:].max() == heat[:, :16].max() == 0
 

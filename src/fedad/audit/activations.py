@@ -122,7 +122,8 @@ class ActivationExtractor:
         """A seeded sample that takes an image of every person before a second of any."""
         assert self.dataset.pixels is not None
         pictures, rows = self.dataset.pixels.array, self.dataset.cohort.rows
-        pictured = rows[(rows["role"] == role) & (rows["image"] != "")].sort_values("image")
+        has_image = self.dataset.manifest.rows["image"] != ""
+        pictured = rows[(rows["role"] == role) & has_image].sort_values("image")
         if pictured.empty:
             raise DataError(f"Nobody with the role '{role}' has an image, and the audit needs some")
         samples = pictured.loc[pictured.index.repeat(pictures.shape[1]), ["subject"]]

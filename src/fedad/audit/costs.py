@@ -11,10 +11,8 @@ import torch
 from fedad.audit.profiler import Step, StepProfiler, at_cut
 from fedad.audit.speeds import Speeds
 from fedad.config import Config
-from fedad.config.preprocess import ImageSettings
 from fedad.data.dataset import Dataset
 from fedad.data.features import TableEncoder, summarize
-from fedad.data.pixels import row_shape
 from fedad.models.tensors import Tensors
 from fedad.objectives import objective_for
 from fedad.training.batches import Arrays, BatchLoader
@@ -98,7 +96,7 @@ def estimate(
     config: Config, dataset: Dataset, precision: str, cuts: Sequence[str] = ()
 ) -> list[Cost]:
     """The cost at `cuts`, or else unsplit and at every cut. `dataset` needs no pixels."""
-    cohort, shape = dataset.cohort, row_shape(config.part(ImageSettings))
+    cohort, slices = dataset.cohort, config.preprocess.slices
     training = [cohort.indices("train", client) for client in cohort.training_clients]
     table = None
     if config.backbone.reads_table:
@@ -112,12 +110,14 @@ def estimate(
         objective.describe(objective.targets(manifest)[cohort.indices("train")])
     )
     profiler = StepProfiler(recipe.model, objective, width, precision)
-    has_image = (cohort.rows["image"] != "").to_numpy()
-    loader = BatchLoader(Arrays(has_image[:1], np.empty((1, *shape), "f2")), _CPU)
+    has_image = (manifest.rows["image"] != "").to_numpy()
+    whole = np.empty((1, slices, *recipe.model.sample_shape), "f2")
+    each_image = np.ones((1, recipe.model.images), bool)
+    loader = BatchLoader(Arrays(has_image[:1], whole, each_image=each_image), _CPU)
 
     # With a pixel for each picture, drawing the real batches costs nothing.
     targets = objective.targets(manifest)
-    pixels = np.zeros((len(has_image), shape[0], 1), np.float16)
+    pixels = np.zeros((len(has_image), slices, 1), np.float16)
     arrays = Arrays(
         has_image, pixels, table=table, targets=targets, strata=objective.strata(targets)
     )

@@ -14,7 +14,6 @@ from fedad.audit import costs
 from fedad.audit.findings import Findings, aligned, publish
 from fedad.audit.speeds import Speeds
 from fedad.config import Config
-from fedad.config.preprocess import ImageSettings
 from fedad.data import dataset as datasets
 from fedad.data import decode
 from fedad.data.pixels import row_shape
@@ -41,7 +40,7 @@ def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findi
     table = pd.DataFrame(cost.row(speeds) for cost in estimates)
     table = table.assign(precision=precision, **asdict(speeds))
 
-    sides = " x ".join(map(str, row_shape(config.part(ImageSettings))[1:]))
+    sides = " x ".join(map(str, row_shape(config.views[0])[1:]))
     heading = (
         f"{config.backbone.name} on {sides} images in {precision}, batches of up to "
         f"{table.at[0, 'batch']}, {count(len(dataset.cohort.clients), 'client')} with "
@@ -59,9 +58,8 @@ def _without_pixels(config: Config) -> datasets.Dataset:
     backbone = msgspec.structs.replace(config.backbone, networks=())
     dataset = datasets.load(msgspec.structs.replace(config, backbone=backbone))
     if config.data.name != "demo":
-        decode.load_pixels(
-            [next(filter(None, dataset.manifest.paths), None)], config.part(ImageSettings)
-        )
+        columns = [[next(filter(None, paths), None)] for paths in dataset.manifest.path_columns]
+        decode.load_images(columns, config.views)
     return dataset
 
 

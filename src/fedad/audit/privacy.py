@@ -45,6 +45,11 @@ def audit(
             f"backbone={config.backbone.name} reads only a table and has no cut: no activation "
             "leaves a client, and there is no image to restore. Its model updates are not audited."
         )
+    if len(config.image_names) > 1:
+        raise ConfigError(
+            "The privacy audit restores one image a row, and this run's view or data.columns.image "
+            "names several. Audit a run on each of them alone."
+        )
     model = TrainedModel.open(run, client, config.device, allow)
     fastest = Hardware.choose(model.config)
     # The activations cross in the run's precision, whichever machine audits it.

@@ -112,7 +112,7 @@ def _values(key: str, text: str, sweep: bool) -> list[Any]:
     """What the schema says is text stays as typed, so `~/my scans` or `01` needs no quotes."""
     if keys.is_optional(key) and text.lower() in ("null", "none"):
         return [text if text in keys.choices(key) else None]
-    if keys.is_text_list(key):
+    if keys.is_text_list(key) or (keys.is_text(key) and keys.takes_list(key) and text[0] == "["):
         lists = _LIST.findall(text) if re.fullmatch(r"\[.*\]", text) else [text.strip("[]")]
         return [_texts(items) for items in lists]
     backslashed = "\\" in text and text[0] not in "[{"  # a path, which Hydra would unescape

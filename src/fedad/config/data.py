@@ -22,12 +22,21 @@ SOURCE_SETTINGS = frozenset(name for own in OWN_SETTINGS.values() for name in ow
 
 
 class Columns(Section, frozen=True):
-    image: str | None
+    image: str | tuple[str, ...] | None
     label: str
     subject: str
     site: str | None
     role: str | None = None
     time: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image, tuple) and len(self.image) < 2:
+            force_setattr(self, "image", self.image[0] if self.image else None)
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """A column for each of a row's image files. An empty name is one that this data lacks."""
+        return self.image if isinstance(self.image, tuple) else (self.image or "",)
 
 
 class Groups(Section, frozen=True):
@@ -83,4 +92,5 @@ class Data(Section, frozen=True):
     def column_names(self) -> list[str]:
         """Every column, or pattern of columns, that these settings name."""
         filtered = (re.split("[<>=!]", condition)[0].strip() for condition in self.where)
-        return [*filter(None, astuple(self.columns)), *self.features, *filtered]
+        named = (*self.columns.images, *astuple(self.columns)[1:])
+        return [*filter(None, named), *self.features, *filtered]

@@ -72,13 +72,19 @@ def is_text(key: str) -> bool:
     return _has(key, types.StrType)
 
 
-def is_list(key: str) -> bool:
+def takes_list(key: str) -> bool:
     return _has(key, types.VarTupleType)
+
+
+def is_list(key: str) -> bool:
+    """Whether `key` is always a list, unlike `view`, which may be one value or several."""
+    return takes_list(key) and not is_text(key) and not choices(key)
 
 
 def is_text_list(key: str) -> bool:
     items = (kind.item_type for kind in KEYS.get(key, ()) if isinstance(kind, types.VarTupleType))
-    return any(isinstance(option, types.StrType) for item in items for option in _options(item))
+    options = (option for item in items for option in _options(item))
+    return is_list(key) and any(isinstance(option, types.StrType) for option in options)
 
 
 def is_optional(key: str) -> bool:

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from fedad.config.section import Section
 from fedad.errors import ConfigError
 
-View = Literal["axial", "coronal", "sagittal", "volume"]
+Plane = Literal["axial", "coronal", "sagittal"]
+View = Literal[Plane, "volume"]
 GRID = (91, 109, 91)  # of a volume: 2 mm voxels, running to the right, the front and the top
 # Level and width in Hounsfield units
 _WINDOWS = {"brain": (40, 80), "soft_tissue": (40, 400), "lung": (-600, 1500), "bone": (400, 1800)}
@@ -67,7 +68,7 @@ class Preprocess(Section, frozen=True):
 
 
 class ImageSettings(Struct, frozen=True):
-    """All that decoding needs. Get one from a `Config` with `config.part(ImageSettings)`."""
+    """All that decoding needs. `Config.views` has one for each view."""
 
     preprocess: Preprocess
     view: View

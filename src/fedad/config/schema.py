@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from fedad.config.backbone import STAGES, Backbone, Stage
 from fedad.config.data import Data, Task
-from fedad.config.preprocess import Preprocess
+from fedad.config.preprocess import ImageSettings, Plane, Preprocess, View
 from fedad.config.section import Count, NonNegative, Positive, Section, Share
 from fedad.errors import ConfigError
 
@@ -32,7 +32,7 @@ class Augment(Section, frozen=True):
 class Config(Section, frozen=True):
     data: Data
     preprocess: Preprocess
-    view: Literal["axial", "coronal", "sagittal", "volume"]
+    view: View | Annotated[tuple[Plane, ...], Meta(min_length=1)]
     image_size: Annotated[int, Meta(ge=32, le=2048)]
     augment: Augment
     oversample: bool
@@ -84,16 +84,39 @@ class Config(Section, frozen=True):
     recalibrate: bool = False
     search: bool = False
 
+    def __post_init__(self) -> None:
+        if isinstance(self.view, tuple) and len(self.view) == 1:
+            msgspec.structs.force_setattr(self, "view", self.view[0])
+
+    @property
+    def views(self) -> tuple[ImageSettings, ...]:
+        """How an image file is decoded, for each view of it that the model reads."""
+        views = self.view if isinstance(self.view, tuple) else (self.view,)
+        return tuple(
+            ImageSettings(self.preprocess, v, self.image_size, self.cache_dir) for v in views
+        )
+
+    @property
+    def image_names(self) -> tuple[str, ...]:
+        """A name for each of a row's images: every view of its first file, then of the next."""
+        columns, views = self.data.columns.images, [settings.view for settings in self.views]
+        if len(views) == 1:
+            return columns
+        return tuple(f"{c}_{view}" if columns[1:] else view for c in columns for view in views)
+
     def part(self, kind: type[Part]) -> Part:
         """The settings that one part needs, as a struct whose fields are named like this one's."""
         return msgspec.convert(self, kind, from_attributes=True)
 
     def check(self) -> None:
         """Refuse settings that are valid alone and make no sense together."""
-        self.preprocess.check(self.view)
+        self.preprocess.check(self.views[0].view)
         self.backbone.check()
         backbone, unsplit = self.backbone, self.split == "none"
+        columns = [name.casefold() for name in self.data.columns.images if name]
         conflicts = {
+            "view names one plane twice": len(set(self.views)) < len(self.views),
+            "data.columns.image names one column twice": len(set(columns)) < len(columns),
             f"fold={self.fold} is not valid: with folds={self.folds}, fold must be from 0 to "
             f"{self.folds - 1} or null.": self.fold is not None and self.fold >= self.folds,
             f"momentum is a setting of optimizer=sgd, not of optimizer={self.optimizer}": (

@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from fedad.config import Config
-from fedad.config.preprocess import ImageSettings
 from fedad.data import decode, demo, label_leaks, sources
 from fedad.data.cohort import Cohort
 from fedad.data.manifest import Manifest
 from fedad.data.people import People
-from fedad.data.pixels import Pixels
+from fedad.data.pixels import Pixels, join, join_fingerprints
 from fedad.data.splitting import SplitSettings, people_of, split, subset
 from fedad.errors import DataError
 from fedad.notes import Note
@@ -147,7 +146,7 @@ class Loader:
     def load(self, config: Config) -> Dataset:
         backbone, settings = config.backbone, config.part(SplitSettings)
         inputs = (backbone.reads_table, bool(backbone.networks))
-        source = msgspec.json.encode((config.data, config.task, inputs, config.part(ImageSettings)))
+        source = msgspec.json.encode((config.data, config.task, inputs, config.views))
         if source not in self._samples:
             self._samples[source] = _decode(_read(config), config)
         if (source, settings) not in self._datasets:
@@ -218,14 +217,15 @@ def _hash(array: np.ndarray) -> str:
 
 
 def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, tuple[str, ...]]:
-    wanted, settings = bool(config.backbone.networks), config.part(ImageSettings)
+    wanted, views = bool(config.backbone.networks), config.views
     if config.data.name == "demo":
-        return demo.pixels(manifest, settings) if wanted else None, demo.fingerprints(manifest)
-    paths = manifest.paths
+        drawn = [demo.pixels(manifest, view) for view in views if wanted]
+        return join(drawn, config.cache_dir) if drawn else None, demo.fingerprints(manifest)
+    columns = manifest.path_columns
     try:
         if not wanted:
-            return None, decode.fingerprints(paths, settings)
-        pixels = decode.load_pixels(paths, settings)
+            return None, join_fingerprints([decode.fingerprints(own, views[0]) for own in columns])
+        pixels = decode.load_images(columns, views)
     except DataError as error:
         raise DataError(_with_row_numbers(str(error), manifest)) from None
     return pixels, pixels.fingerprints
@@ -233,7 +233,11 @@ def _images(manifest: Manifest, config: Config) -> tuple[Pixels | None, tuple[st
 
 def _with_row_numbers(message: str, manifest: Manifest) -> str:
     """The decoder knows files only. It starts a line with each bad one's path."""
-    rows = dict(zip(map(str, manifest.paths), manifest.row_numbers, strict=False))
+    rows = {
+        str(path): number
+        for paths in manifest.path_columns
+        for path, number in zip(paths, manifest.row_numbers, strict=False)
+    }
     lines = []
     for line in message.split("\n"):
         row = rows.get(line.strip().partition(": ")[0])

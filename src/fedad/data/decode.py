@@ -12,16 +12,29 @@ from fedad.config.preprocess import ImageSettings
 from fedad.console import progress
 from fedad.data.cache import cached_rows, writing
 from fedad.data.imaging import remarks
+from fedad.data.imaging.files import PICTURES
 from fedad.data.imaging.image_cache import DecodeJob, ImageCache, ImageInfo
 from fedad.data.imaging.memory import MemoryBudget
-from fedad.data.pixels import Pixels, row_shape
-from fedad.errors import DataError
+from fedad.data.pixels import Pixels, join, row_shape
+from fedad.errors import ConfigError, DataError
 from fedad.notes import Note
 from fedad.seeds import digest
 
 _Make = Callable[[Path, DecodeJob], ImageInfo]
 _MOST_THREADS = 16
 _MOST_VALUES_AT_ONCE = 2**27  # over all threads: 512 MiB as float32, of which each holds copies
+
+
+def load_images(columns: Sequence[Sequence[Path | None]], views: Sequence[ImageSettings]) -> Pixels:
+    """Every view of every column of files, as the images of one row."""
+    files = (file for column in columns for file in column if file)
+    if len(views) > 1 and {file.name.lower().endswith(PICTURES) for file in files} == {True}:
+        raise ConfigError(
+            "Several views need 3D scans, and these are flat pictures. For pictures of several "
+            "planes, give each a column, as in 'data.columns.image=[axial,coronal]'."
+        )
+    parts = [load_pixels(column, view) for column in columns for view in views]
+    return join(parts, views[0].cache_dir)
 
 
 def load_pixels(images: Sequence[Path | None], settings: ImageSettings) -> Pixels:

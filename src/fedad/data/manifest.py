@@ -27,6 +27,8 @@ class Manifest:
     For classification, `label` is one of `classes`; of two, the second is the positive one. For
     regression it is a number, as text, and `classes` is empty. For survival, `classes` is `EVENTS`
     and `rows` also has the floats `time`. `targets` gives all three as numbers.
+
+    With several image columns, `images` has them all, and `image` is the first that a row has.
     """
 
     rows: pd.DataFrame
@@ -39,11 +41,13 @@ class Manifest:
     row_numbers: tuple[int, ...] = ()  # of each row in the user's table, if one lists the images
     covariates: pd.DataFrame = field(default_factory=pd.DataFrame)
     task: Task = "classification"
+    images: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __post_init__(self) -> None:
         if "role" not in self.rows:
             object.__setattr__(self, "rows", self.rows.assign(role=""))
         object.__setattr__(self, "covariates", self.covariates.reindex(self.rows.index))
+        object.__setattr__(self, "images", self.images.reindex(self.rows.index))
         # Faults in users' files are explained by the readers; these would be faults in a reader.
         rows = self.rows
         if not rows.index.equals(pd.RangeIndex(len(rows))) or len(self.features) != len(rows):
@@ -55,7 +59,15 @@ class Manifest:
 
     @property
     def paths(self) -> list[Path | None]:
-        return [self.root / image if image else None for image in self.rows["image"]]
+        return self._paths(self.rows["image"])
+
+    @property
+    def path_columns(self) -> list[list[Path | None]]:
+        """`paths` for each image column."""
+        return [self._paths(names) for _, names in self.images.items()] or [self.paths]
+
+    def _paths(self, names: pd.Series) -> list[Path | None]:
+        return [self.root / name if name else None for name in names]
 
     @property
     def targets(self) -> np.ndarray:
@@ -90,3 +102,9 @@ class Manifest:
     def name(self, row: int) -> str:
         """What the user calls a row."""
         return f"row {self.row_numbers[row]}" if self.row_numbers else self.rows.at[row, "image"]
+
+
+def first_image(images: pd.DataFrame) -> pd.Series:
+    """The first name in each row that is not empty."""
+    names = images.to_numpy(str)
+    return pd.Series(names[np.arange(len(names)), (names != "").argmax(axis=1)], images.index, str)

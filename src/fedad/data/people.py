@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedad.data import cells
+from fedad.data.pixels import each_file
 from fedad.notes import Note
 from fedad.seeds import derive_seed
 
@@ -45,11 +46,11 @@ def gather(rows: pd.DataFrame, fingerprints: Sequence[str]) -> People:
     sites, site = _codes(rows["site"])
     labels, label = _codes(rows["label"])
 
-    seen = Counter(fingerprints)
-    copies = defaultdict(list)
+    holders = defaultdict(list)
     for row, fingerprint in zip(range(len(rows)), fingerprints, strict=True):
-        if fingerprint and seen[fingerprint] > 1:
-            copies[fingerprint].append(row)
+        for file in each_file(fingerprint):
+            holders[file].append(row)
+    copies = {file: same for file, same in holders.items() if len(same) > 1}
     group = _join(len(subjects), [subject[same] for same in copies.values()])
     person = group[subject]
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -53,11 +54,10 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     _protect_source(home, config, replaces=output is not None)
     dataset = load(config)
     manifest = dataset.manifest
-    key = digest(
-        _FORMAT, dataset.key, list(map(str, manifest.paths)), manifest.left_out, dataset.notes
-    )
+    paths = [path for column in manifest.path_columns for path in column]
+    key = digest(_FORMAT, dataset.key, list(map(str, paths)), manifest.left_out, dataset.notes)
     folder = home if output else home / f"{config.data.name}-{key[:8]}"
-    if output and any(path.resolve().is_relative_to(home) for path in filter(None, manifest.paths)):
+    if output and any(path.resolve().is_relative_to(home) for path in filter(None, paths)):
         raise ConfigError(f"{home} holds images that are being read: give --output another folder.")
 
     files: dict[str, Writer] = {
@@ -69,7 +69,11 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
     guide = {"manifest.csv": "a row per scan", "left_out.csv": "everything left out, and why"}
     if dataset.pixels:
         kind = "Synthetic scans" if manifest.synthetic else f"data={config.data.name}"
-        pages = contact_sheet.pages(dataset, config.part(ImageSettings), kind)
+        pages = (
+            page
+            for name, alone, view in _each_image(dataset, config)
+            for page in contact_sheet.pages(alone, view, f"{kind}, {name}" if name else kind)
+        )
         for number, draw in enumerate(pages, 1):
             files[f"{_SHEETS}/page-{number:03}.png"] = partial(_write_page, draw)
         guide[f"{_SHEETS}/"] = "every scan, to check by eye; # is its row in manifest.csv"
@@ -78,7 +82,7 @@ def prepare(config: Config, *, output: Path | None = None, export: bool = False)
         files["notes.csv"] = partial(_write_table, pd.DataFrame(named, columns=["what", "note"]))
         guide["notes.csv"] = "every person and file that a note is about"
     if export:
-        files.update(_exports(dataset, config.view == "volume"))
+        files.update(_exports(dataset, config))
         guide |= {f"{_SLICES}/": "the images, by class", "slices.csv": "lists them for data=table"}
     _write(folder, files, key)
 
@@ -128,24 +132,48 @@ def _write(folder: Path, files: Mapping[str, Writer], key: str) -> None:
 def _manifest(dataset: Dataset) -> pd.DataFrame:
     """In the form that `data=table` reads."""
     manifest = dataset.manifest
-    rows = dataset.cohort.rows.assign(image=[str(path or "") for path in manifest.paths])
+    files = [[str(path or "") for path in paths] for paths in manifest.path_columns]
+    images = pd.DataFrame(dict(zip(list(manifest.images) or ["image"], files, strict=True)))
+    rows = _images_first(images, dataset.cohort.rows.drop(columns="image"))
     features = manifest.features.rename(columns={name: f"{name}_feature" for name in rows})
     return rows.join(features)
 
 
-def _exports(dataset: Dataset, as_volumes: bool) -> Iterator[tuple[str, Writer]]:
+def _each_image(dataset: Dataset, config: Config) -> Iterator[tuple[str, Dataset, ImageSettings]]:
+    """Each of a row's images: its name if there are several, the data with it alone, its view."""
     assert dataset.pixels
-    array, rows = dataset.pixels.array, _manifest(dataset)
+    manifest, parts = dataset.manifest, dataset.pixels.parts
+    if not parts:
+        yield "", dataset, config.views[0]
+        return
+    columns = [names for _, names in manifest.images.items()] or [manifest.rows["image"]]
+    sources = product(columns, config.views)
+    for name, part, (names, view) in zip(config.image_names, parts, sources, strict=True):
+        rows = manifest.rows.assign(image=names.where(np.array(part.fingerprints) != "", ""))
+        yield name, replace(dataset, manifest=replace(manifest, rows=rows), pixels=part), view
+
+
+def _exports(dataset: Dataset, config: Config) -> Iterator[tuple[str, Writer]]:
+    """A file for each slice of each image, and a table with a row for each slice."""
+    rows, as_volumes = _manifest(dataset), config.view == "volume"
     write = _write_volume if as_volumes else _write_slice
-    names, origins = [], []
-    for row in rows.index[rows["image"] != ""]:
-        label, subject = (_file_name(rows.at[row, column]) for column in ("label", "subject"))
-        for index in range(array.shape[1]):
-            ending = ".nii.gz" if as_volumes else f"_slice-{index + 1}.png"
-            names.append(f"{_SLICES}/{label}/{subject}_row-{row + 2}{ending}")
-            origins.append(row)
-            yield names[-1], partial(write, dataset.pixels, row, index)
-    yield "slices.csv", partial(_write_table, rows.loc[origins].assign(image=names))
+    names: dict[str, dict[tuple[int, int], str]] = {}
+    for image, alone, _ in _each_image(dataset, config):
+        own, tag = names.setdefault(image or "image", {}), f"_{_file_name(image)}" if image else ""
+        for row in rows.index[alone.manifest.rows["image"] != ""]:
+            label, subject = (_file_name(rows.at[row, column]) for column in ("label", "subject"))
+            for index in range(config.preprocess.slices):
+                ending = ".nii.gz" if as_volumes else f"_slice-{index + 1}.png"
+                own[row, index] = f"{_SLICES}/{label}/{subject}_row-{row + 2}{tag}{ending}"
+                yield own[row, index], partial(write, alone.pixels, row, index)
+    files = pd.DataFrame(names).sort_index().fillna("")
+    others = rows.iloc[[row for row, _ in files.index], len(dataset.manifest.path_columns) :]
+    yield "slices.csv", partial(_write_table, _images_first(files, others))
+
+
+def _images_first(images: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    images = images.rename(columns={name: f"{name}_image" for name in others})
+    return images.reset_index(drop=True).join(others.reset_index(drop=True))
 
 
 def _file_name(text: str) -> str:

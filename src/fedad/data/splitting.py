@@ -97,7 +97,7 @@ def people_of(manifest: Manifest, fingerprints: Sequence[str]) -> People:
 
 def subset(manifest: Manifest, rows: np.ndarray) -> Manifest:
     """The manifest of the rows at these positions."""
-    tables = {name: getattr(manifest, name) for name in ("rows", "features", "covariates")}
+    tables = {n: getattr(manifest, n) for n in ("rows", "features", "covariates", "images")}
     numbers = tuple(manifest.row_numbers[row] for row in rows) if manifest.row_numbers else ()
     kept = {name: table.iloc[rows].reset_index(drop=True) for name, table in tables.items()}
     return replace(manifest, row_numbers=numbers, **kept)
@@ -110,14 +110,13 @@ def _roles(
     seed, fold, folds = settings.seed, settings.fold, settings.folds
     given, notes = given_roles.from_column(rows, people, fold)
     has_column = (given != FREE).any()
-    if has_column and VAL not in given:
-        notes.append(Note("data.columns.role has no val, so it is drawn from the training people."))
-        given[given == TRAIN] = FREE
-        drawn = np.full(len(people), TRAIN)
-        if (free := given == FREE).any():
-            drawn[free] = assign_roles(people.only(free), seed, test=False)
-    else:
-        drawn = assign_roles(people, seed, fold, folds, test=settings.test_site is None)
+    drawn = assign_roles(people, seed, fold, folds, test=settings.test_site is None)
+    # Site by site, since a deployed site knows nothing of the others' rows.
+    lacks_val = np.setdiff1d(people.site[given != FREE], people.site[given == VAL])
+    if (free := np.isin(people.site, lacks_val) & (given != TEST)).any():
+        text = "Where a site has no val in data.columns.role, it is drawn from the training people."
+        notes.append(Note(text))
+        given[free], drawn[free] = FREE, assign_roles(people.only(free), seed, test=False)
     if settings.roles_from is not None:
         if has_column:
             raise ConfigError("roles_from and data.columns.role both give the roles: use one")

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedad.data.holdout import ROLES
 from fedad.data.people import loose_id
+from fedad.data.pixels import each_file
 from fedad.errors import DataError
 from fedad.files import atomic, user_path
 from fedad.notes import some
@@ -144,13 +145,15 @@ def roles_in(
         return {key: code for key, code in pairs if key}
 
     present, none = set(subjects), len(ROLES)
-    by_id, by_image = first_role(known["subject"]), first_role(known["fingerprint"])
+    by_id, by_image = first_role(known["subject"]), dict[str, int]()
+    for fingerprint, code in first_role(known["fingerprint"]).items():
+        by_image |= {file: min(code, by_image.get(file, none)) for file in each_file(fingerprint)}
     by_loose_id = first_role("" if name in present else loose_id(name) for name in known["subject"])
     for name in present - by_id.keys():
         by_id[name] = by_loose_id.get(loose_id(name), none)
     return [
-        (*ROLES, "")[min(by_id[subject], by_image.get(fingerprint, none))]
-        for subject, fingerprint in zip(subjects, fingerprints, strict=True)
+        (*ROLES, "")[min([by_id[subject], *(by_image.get(f, none) for f in each_file(own))])]
+        for subject, own in zip(subjects, fingerprints, strict=True)
     ]
 
 

@@ -47,16 +47,32 @@ def table_branch(settings: TableBranch, inputs: int, outputs: int) -> nn.Sequent
     return branch.append(nn.Linear(widths[-1], outputs))
 
 
+class LinearPerImage(nn.Module):
+    """`nn.Linear` on the features of several images, with a tensor of weights for each."""
+
+    def __init__(self, whole: nn.Linear, images: int) -> None:
+        super().__init__()
+        parts = whole.weight.detach().chunk(images, dim=1)
+        self.weight = nn.ParameterList(
+            part.clone(memory_format=torch.contiguous_format) for part in parts
+        )
+        self.bias = whole.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, torch.cat(list(self.weight), dim=1), self.bias)
+
+
 class Head(nn.Module):
     """From pooled image `features` and the table branch's `embedding` to raw outputs.
 
-    For a person without an image, the image branch contributes zeros.
+    For a person without an image, the image branch contributes zeros. Of several images, each
+    has a stretch of `features`, and a missing one's stretch contributes nothing.
     """
 
     center: Tensor
     scale: Tensor
 
-    def __init__(self, backbone: Backbone, features: int, outputs: int) -> None:
+    def __init__(self, backbone: Backbone, features: int, outputs: int, images: int = 1) -> None:
         super().__init__()
         joins = backbone.reads_table and backbone.fusion == "concat"
         self.branch_width = backbone.embedding if joins else outputs
@@ -68,7 +84,8 @@ class Head(nn.Module):
             if backbone.standardize and not joins:
                 # This is logistic regression, which would carry a random start along as noise.
                 nn.init.zeros_(linear.weight)
-            self.image = nn.Sequential(Dropout(backbone.dropout, features), linear)
+            layer = LinearPerImage(linear, images) if images > 1 else linear
+            self.image = nn.Sequential(Dropout(backbone.dropout, features), layer)
         branches = 2 if features else 1
         self.join = nn.Linear(branches * self.branch_width, outputs) if joins else None
 
@@ -84,7 +101,15 @@ class Head(nn.Module):
             return table
         if "features" not in signals:
             return [torch.zeros_like(table[0]), *table]
-        image = self.image((signals["features"] - self.center) / self.scale)
+        image = self.image(self.standardized(signals["features"], signals.get("has_image")))
         if "has_image" in signals:
-            image = image * signals["has_image"][:, None]
+            image = image * signals["has_image"].view(len(image), -1).amax(dim=1, keepdim=True)
         return [image, *table]
+
+    def standardized(self, features: Tensor, has_image: Tensor | None) -> Tensor:
+        """The input of the image's linear layer, with zeros for each missing image."""
+        values = (features - self.center.to(features)) / self.scale.to(features)
+        if has_image is None:
+            return values
+        present = has_image.view(len(values), -1, 1)
+        return (values.unflatten(1, (present.shape[1], -1)) * present).flatten(1)

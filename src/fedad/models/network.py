@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 class Network(nn.Module):
     """Maps a batch to `outputs` raw values per sample. It reads these entries, all float32:
 
-    `image`      (batch, channels, *sides), from 0 to 1
+    `image`      (batch, images * channels, *sides), from 0 to 1
     `features`   in place of `image`: its pooled features, computed beforehand
     `STAGE/...`  in place of `image`: its signals after that stage, computed beforehand
     `table`      `table_width` encoded table values
-    `has_image`  0 where `image` only fills a gap
+    `has_image`  0 where `image` only fills a gap; (batch, images) if there are several
+
+    Several images pass through the same trunks, and the head reads their features side by side.
 
     With `pretrained` false no starting weights are read, for a network that is about to be
     filled. A mapping gives each trunk's start in place of `backbone.weights`.
@@ -63,7 +65,7 @@ class Network(nn.Module):
                 for key, name in backbone.trunks.items()
             }
             self.images = nn.ModuleDict(self.trunks)
-            self.head = Head(backbone, self._feature_width(), outputs)
+            self.head = Head(backbone, self._feature_width(), outputs, settings.images)
             self.table = (
                 table_branch(backbone.table, table_width, self.head.branch_width)
                 if backbone.reads_table
@@ -92,8 +94,8 @@ class Network(nn.Module):
         backbone = self.backbone
         if backbone.grid == 1 or not self.trunks:
             width = sum(t.stages.widths[s] for t in self.trunks.values() for s in backbone.pool)
-            return width * (2 if backbone.both_polarities else 1)
-        blank = {"image": torch.zeros(1, *self.settings.image_shape)}
+            return width * self.settings.images * (2 if backbone.both_polarities else 1)
+        blank = {"image": torch.zeros(1, *self.settings.sample_shape)}
         return self.eval().image_signals(blank)["features"].shape[1]
 
     @property
@@ -177,11 +179,14 @@ class Network(nn.Module):
     def enter(self, batch: Tensors) -> Tensors:
         """The input of each trunk, by the trunk's name, or what was computed from it beforehand.
 
-        The views of the images follow one another along the first axis.
+        A sample's images, and then their mirror images and negatives, follow one another along
+        the first axis.
         """
         if "image" not in batch:
             return {name: t for name, t in batch.items() if name == "features" or "/" in name}
         image = batch["image"]
+        if self.settings.images > 1:
+            image = torch.cat(image.chunk(self.settings.images, dim=1))
         if self.backbone.mirror:
             image = torch.cat([image, mirrored(image)])
         if self.backbone.both_polarities:
@@ -237,6 +242,8 @@ class Network(nn.Module):
                 features = torch.cat([(given + negative) / 2, (given - negative).abs()], dim=1)
             if self.backbone.mirror:
                 features = features.unflatten(0, (2, -1)).mean(dim=0)
+            if self.settings.images > 1:
+                features = torch.cat(features.chunk(self.settings.images), dim=1)
             signals["features"] = features
         return signals
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedad.config.preprocess import ImageSettings
 from fedad.console import progress, say
 from fedad.data import cells, decode
 from fedad.data.train_overlap import met_by_run
@@ -50,13 +49,9 @@ def predict(
     if output:
         _check_output(output, folder, files)
     cases = read_cases(files, root, model.config, model.encoder)
-    settings = model.config.part(ImageSettings)
-    pixels = decode.load_pixels(cases.paths, settings) if any(cases.paths) else None
-    arrays = Arrays(
-        has_image=np.array([path is not None for path in cases.paths]),
-        pictures=pixels.array if pixels else None,
-        table=model.encoder.transform(cases.features) if model.encoder else None,
-    )
+    has_image = np.array([any(files) for files in zip(*cases.paths, strict=True)])
+    pixels = decode.load_images(cases.paths, model.config.views) if has_image.any() else None
+    arrays = Arrays.of(has_image, pixels, cases.features, model.encoder)
     predictions = model.objective.columns(model.predict(arrays))
     table = pd.DataFrame({"subject": cases.subjects, "image": cases.images, **predictions})
 

@@ -11,6 +11,7 @@ from fedad.data import tables
 from fedad.data.feature_columns import read_features
 from fedad.data.features import Category, TableEncoder
 from fedad.data.imaging.files import DICOMS, PICTURES
+from fedad.data.manifest import first_image
 from fedad.data.sources import tree
 from fedad.errors import ConfigError, DataError
 from fedad.notes import some
@@ -18,11 +19,14 @@ from fedad.notes import some
 
 @dataclass(frozen=True)
 class Cases:
-    """`images` are as the user wrote them, and `paths` are those that the model will read."""
+    """`paths` has the files that the model will read, for each image column.
+
+    `images` has each row's first image, as the user wrote it.
+    """
 
     subjects: list[str]
     images: list[str]
-    paths: list[Path | None]
+    paths: list[list[Path | None]]
     features: pd.DataFrame
     missing: list[str]  # the inputs that each row lacks
     notes: tuple[str, ...] = ()
@@ -37,17 +41,19 @@ def read_cases(
         if len(files) > 1:
             raise ConfigError("Give either images or one table, which lists its images.")
         return _from_table(files[0], root or files[0].parent, config, encoder)
-    if encoder:
-        columns = ["image", *encoder.columns] if config.backbone.networks else encoder.columns
+    images = config.data.columns.images if config.backbone.networks else ()
+    if encoder or len(images) > 1:
+        columns = [*(name or "image" for name in images), *(encoder.columns if encoder else ())]
+        what = "a table" if encoder else "several images a row"
         raise ConfigError(
-            f"This model reads a table: give one with the columns {', '.join(columns)}. "
-            "Its cells may be empty."
+            f"This model reads {what}: give {'one' if encoder else 'a table'} with the columns "
+            f"{', '.join(columns)}. Its cells may be empty."
         )
     if root:
         raise ConfigError("--root says where a table's images are, and no table is given.")
     paths = [image for file in files for image in _images(file)]
     blanks = [""] * len(paths)
-    return Cases(blanks, list(map(str, paths)), [*paths], pd.DataFrame(), blanks)
+    return Cases(blanks, list(map(str, paths)), [[*paths]], pd.DataFrame(), blanks)
 
 
 def _images(given: Path) -> list[Path]:
@@ -80,25 +86,26 @@ def _is_dicom(path: Path) -> bool:
 
 def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | None) -> Cases:
     columns, reads_images = config.data.columns, bool(config.backbone.networks)
-    image_names, subject_names = (columns.image or "image", "image"), (columns.subject, "subject")
+    several, subject_names = len(columns.images) > 1, (columns.subject, "subject")
+    image_names = [name or "image" for name in columns.images]
     wanted = encoder.columns if encoder else ()
-    table = tables.read_table(path, [*image_names, *subject_names, *wanted])
-    image, subject = table.first(*image_names), table.first(*subject_names)
-    table.require([*wanted, *([image or image_names[0]] if reads_images else [])])
+    table = tables.read_table(path, [*image_names, "image", *subject_names, *wanted])
+    if not several:
+        image_names = [table.first(*image_names, "image") or image_names[0]]
+    subject = table.first(*subject_names)
+    table.require([*wanted, *(image_names if reads_images else [])])
 
     blank = pd.Series("", index=list(table.rows))
-    images = table.paths(image) if image else blank
-    paths = [root / name if name and reads_images else None for name in images]
+    named = pd.DataFrame({n: table.paths(n) if n in table else blank for n in image_names})
+    images = first_image(named)
+    paths = [[root / n if n and reads_images else None for n in own] for _, own in named.items()]
     text = [name for name in wanted if encoder and name not in encoder.numeric]
     features, problems = read_features(table, wanted, text, config.data.missing, infer=False)
     if not encoder:
         problems += [(row, "has no image") for row in images.index[images == ""]]
-    absent = [
-        (row, f"cannot find {file}")
-        for row, file in zip(images.index, paths, strict=True)
-        if file and not file.exists()
-    ]
-    if absent and len(absent) == sum(map(bool, paths)):
+    files = [pair for own in paths for pair in zip(images.index, own, strict=True) if pair[1]]
+    absent = [(row, f"cannot find {file}") for row, file in files if file and not file.exists()]
+    if absent and len(absent) == len(files):
         raise DataError(
             f"{path}: none of its images is under {root} ({absent[0][1]}). "
             "Name their folder with --root DIR."
@@ -112,7 +119,7 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
             notes += unseen_categories(feature, features[feature.name], path)
             gaps[feature.name] = ~features[feature.name].isin(list(feature.shares))
     if reads_images:
-        gaps.insert(0, "image", images == "")
+        gaps = pd.concat([(named if several else images.to_frame("image")) == "", gaps], axis=1)
     missing = [";".join(gaps.columns[row]) for row in gaps.to_numpy(bool)]
     subjects = table.values(subject) if subject else blank
     return Cases(subjects.tolist(), images.tolist(), paths, features, missing, tuple(notes))

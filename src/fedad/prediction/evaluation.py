@@ -183,11 +183,8 @@ def _assignments(
 def _predict(model: TrainedModel, dataset: Dataset, rows: np.ndarray) -> pd.DataFrame:
     """The numeric columns of the predictions for these rows."""
     manifest = dataset.manifest
-    arrays = Arrays(
-        has_image=(manifest.rows["image"] != "").to_numpy(),
-        pictures=dataset.pixels.array if dataset.pixels else None,
-        table=model.encoder.transform(manifest.features) if model.encoder else None,
-    )
+    has_image = (manifest.rows["image"] != "").to_numpy()
+    arrays = Arrays.of(has_image, dataset.pixels, manifest.features, model.encoder)
     columns = model.objective.columns(model.predict(arrays, rows))
     return pd.DataFrame(columns, index=rows).select_dtypes("number")
 

@@ -15,8 +15,9 @@ _Source = tuple[Tensor, Tensor]  # (batch, channels, *sides) maps, and a weight 
 def evidence(network: Network, batch: Tensors, target: Tensor) -> Tensor:
     """A map per image, of the image's size, for the outputs weighted by `target`.
 
-    The maps of all trunks, pooled stages and polarities add up. If the classifier reads a class
-    token, the last patch tokens have no gradient, so those of stage3 take their place.
+    The result is shaped (batch, images, *sides). The maps of all trunks, pooled stages and
+    polarities add up. If the classifier reads a class token, the last patch tokens have no
+    gradient, so those of stage3 take their place.
     """
     if network.backbone.grid > 1:
         return _by_cell(network, batch, target)
@@ -29,8 +30,8 @@ def evidence(network: Network, batch: Tensors, target: Tensor) -> Tensor:
             "through which everything passes"
         )
     sources, offset = found
-    count, _, *sides = batch["image"].shape
-    heat = offset.view(count, *[1] * len(sides))
+    count, sides = offset.numel(), batch["image"].shape[2:]
+    heat = offset.T.reshape(count, *[1] * len(sides))  # in the order of `Network.enter`
     for maps, weights in sources:
         coarse = torch.einsum("bc,bc...->b...", weights, maps)
         mode = "bilinear" if len(sides) == 2 else "trilinear"
@@ -38,7 +39,7 @@ def evidence(network: Network, batch: Tensors, target: Tensor) -> Tensor:
         for number, view in enumerate(fine.split(count)):
             is_mirrored = network.backbone.mirror and number % 2
             heat = heat + (mirrored(view) if is_mirrored else view)[:, 0]
-    return heat.relu()
+    return heat.unflatten(0, (network.settings.images, -1)).transpose(0, 1).relu()
 
 
 def _by_cell(network: Network, batch: Tensors, target: Tensor) -> Tensor:
@@ -52,11 +53,12 @@ def _by_cell(network: Network, batch: Tensors, target: Tensor) -> Tensor:
         (gradient,) = torch.autograd.grad(margin, features)
     count, _, *sides = batch["image"].shape
     parts = gradient * (features.detach() - network.head.center)
-    cells = parts.view(count, -1, *[network.backbone.grid] * len(sides)).sum(dim=1, keepdim=True)
+    grid = [network.backbone.grid] * len(sides)
+    cells = parts.view(count, network.settings.images, -1, *grid).sum(dim=2)
     if network.backbone.mirror:  # a cell's features come from both sides
         cells = (cells + mirrored(cells)) / 2
     mode = "bilinear" if len(sides) == 2 else "trilinear"
-    return functional.interpolate(cells, sides, mode=mode)[:, 0].relu()
+    return functional.interpolate(cells, sides, mode=mode).relu()
 
 
 def _margin(outputs: Tensor, target: Tensor) -> Tensor:
@@ -99,4 +101,5 @@ def _weighted_maps(
             return None
         sources.append((maps, spread.flatten(2).sum(dim=2)))
     # Standardised features count from their training mean, not from zero.
-    return sources, -(overall @ network.head.center)
+    by_image = (overall * network.head.center).unflatten(1, (network.settings.images, -1))
+    return sources, -by_image.sum(dim=2)

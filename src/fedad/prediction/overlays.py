@@ -39,9 +39,11 @@ def outputs(
         target, verdict = model.objective.explain(case)
         batches = loader.inference_batches(np.array([row]))
         heat = torch.cat([evidence(model.network, b, torch.tensor(target)) for b in batches])
-        scan = arrays.pictures[row]
         # The map is drawn over grey, where its own colours can be told from the scan's.
-        panels = _panels(scan.mean(axis=1) if scan.ndim > heat.ndim else scan, heat.cpu().numpy())
+        grey = arrays.pictures[row].reshape(*heat.shape[:2], -1, *heat.shape[2:]).mean(axis=2)
+        scaled = (heat / (heat.max() or 1)).cpu().numpy()
+        shown = np.flatnonzero(arrays.present[row])
+        panels = [panel for i in shown for panel in _panels(grey[:, i], scaled[:, i])]
         _page(panels, _caption(case, verdict, bool(heat.any()))).save(path)
         advance()
 
@@ -72,8 +74,7 @@ def _caption(case: pd.Series, verdict: str, found: bool) -> str:
 
 
 def _panels(scan: np.ndarray, heat: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Every slice on one colour scale, or a volume's three planes through the peak."""
-    heat = heat / (heat.max() or 1)
+    """Every slice of one image, or a volume's three planes through the peak."""
     if scan.ndim == 3:
         return list(zip(scan, heat, strict=True))
     volume, heat = scan[0], heat[0]

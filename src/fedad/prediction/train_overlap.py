@@ -9,6 +9,7 @@ from pathlib import PurePath
 import pandas as pd
 
 from fedad.data.people import loose_id
+from fedad.data.pixels import each_file
 from fedad.data.train_overlap import Met
 from fedad.prediction.cases import Cases
 from fedad.results.run import Run
@@ -31,7 +32,8 @@ def recognise(
     by_id = defaultdict(list)
     for person in role_of:
         by_id[loose_id(person)].append(person)
-    by_pixels = dict(zip(known["fingerprint"], known["subject"], strict=True))
+    owners = zip(known["fingerprint"], known["subject"], strict=True)
+    by_pixels = {file: person for fingerprint, person in owners for file in each_file(fingerprint)}
 
     rows = []
     for subject, image, fingerprint in zip(cases.subjects, cases.images, fingerprints, strict=True):
@@ -40,8 +42,9 @@ def recognise(
         else:
             names = [subject] if subject else []
         found = [("same ID as", one) for name in names for one in by_id.get(loose_id(name), ())]
-        if fingerprint and fingerprint in by_pixels:
-            found.append(("same pixels as", by_pixels[fingerprint]))
+        found += [
+            ("same pixels as", by_pixels[f]) for f in each_file(fingerprint) if f in by_pixels
+        ]
         if not subject and not found:
             found = [("named like", one) for key in _ids_in(image, by_id) for one in by_id[key]]
         if found:

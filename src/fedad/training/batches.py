@@ -3,11 +3,15 @@
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from fedad.data.features import TableEncoder
+from fedad.data.pixels import Pixels
 from fedad.models.tensors import Tensors
 from fedad.training.sampler import Sampler
 from fedad.training.settings import BatchSettings
@@ -25,6 +29,7 @@ class Arrays:
     pictures: np.ndarray | None = None
     kind: str = "image"  # or, after frozen stages, pooled "features" or packed "activations"
     table: np.ndarray | None = None
+    each_image: np.ndarray | None = None  # `has_image` for each of several: (rows, images)
     # Only training needs these.
     targets: np.ndarray | None = None
     person: np.ndarray | None = None  # a number per person
@@ -32,6 +37,27 @@ class Arrays:
     unpack: Callable[[Tensor], Tensors] | None = None  # from "activations" to a batch's entries
     # A picture that was cached past the cut would have sent this many more bytes across it.
     uncounted_bytes: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        has_image: np.ndarray,
+        pixels: Pixels | None,
+        features: pd.DataFrame,
+        encoder: TableEncoder | None,
+    ) -> Self:
+        """The inputs of a model that reads `pixels`, and `features` if it has an `encoder`."""
+        return cls(
+            has_image=has_image,
+            pictures=pixels.array if pixels else None,
+            each_image=pixels.present if pixels else None,
+            table=encoder.transform(features) if encoder else None,
+        )
+
+    @property
+    def present(self) -> np.ndarray:
+        """Which images each row has, shaped (rows, images)."""
+        return self.has_image[:, None] if self.each_image is None else self.each_image
 
     def __len__(self) -> int:
         return len(self.has_image)
@@ -42,7 +68,8 @@ class Arrays:
         assert self.pictures is not None
         shape = self.pictures.shape[2:]
         is_colour = len(shape) > 2 and shape[0] == 3  # no image is only 3 pixels high
-        return (1, *shape) if self.kind == "image" and not is_colour else shape
+        has_channels = is_colour or self.each_image is not None
+        return (1, *shape) if self.kind == "image" and not has_channels else shape
 
 
 class BatchLoader:
@@ -61,8 +88,9 @@ class BatchLoader:
             self.columns["targets"] = torch.tensor(arrays.targets, device=device)
         if arrays.table is not None:
             self.columns["table"] = torch.tensor(arrays.table, device=device)
-        if arrays.pictures is not None and not arrays.has_image.all():
-            self.columns["has_image"] = torch.tensor(arrays.has_image, device=device).float()
+        if arrays.pictures is not None and not arrays.present.all():
+            present = torch.tensor(arrays.present, device=device)
+            self.columns["has_image"] = present.squeeze(1).float()
         self.slices = 1 if arrays.pictures is None else arrays.pictures.shape[1]
         self.resident = None
         if arrays.pictures is not None and arrays.pictures.nbytes <= _resident_limit(device):

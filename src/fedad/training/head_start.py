@@ -59,6 +59,12 @@ class HeadStart:
                 f"backbone.weights={backbone.weights} is a ridge fit. To start from its head, add: "
                 + " ".join(f"'backbone.{key}={show(value)}'" for key, value in odd.items())
             )
+        images = sum(name.startswith("head.image.1.weight") for name in stored)
+        if images != recipe.model.images:
+            raise ConfigError(
+                f"backbone.weights={backbone.weights} is a ridge fit to {images} images a row, and "
+                f"this run has {recipe.model.images}: give it the fit's view and data.columns.image"
+            )
         return cls(
             {name: t for name, t in stored.items() if name.startswith(("head.", "table."))},
             msgspec.convert(details, AnyObjective),

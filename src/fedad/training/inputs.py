@@ -37,10 +37,9 @@ class Inputs:
     ) -> None:
         manifest = dataset.manifest
         self.targets = build.objective.targets(manifest)
-        self.arrays = Arrays(
-            has_image=(manifest.rows["image"] != "").to_numpy(),
-            pictures=dataset.pixels.array if dataset.pixels else None,
-            table=build.encoder.transform(manifest.features) if build.encoder else None,
+        has_image = (manifest.rows["image"] != "").to_numpy()
+        self.arrays = replace(
+            Arrays.of(has_image, dataset.pixels, manifest.features, build.encoder),
             targets=self.targets,
             person=manifest.rows["subject"].factorize()[0],
             strata=build.objective.strata(self.targets),
@@ -71,12 +70,14 @@ class Inputs:
         """What `standardization` needs to know of these rows' frozen features."""
         assert self.features is not None
         rows, (_, slices, width) = rows[self.arrays.has_image[rows]], self.features.shape
-        total, squares = np.zeros((2, width))
+        present, (total, squares) = self.arrays.present, np.zeros((2, width))
         for chunk in np.array_split(rows, len(rows) * slices * width // _CHUNK_VALUES + 1):
-            values = self.features[chunk].reshape(-1, width)
+            counted = present[chunk].repeat(width // present.shape[1], axis=1)
+            values = (self.features[chunk] * counted[:, None]).reshape(-1, width)
             total += values.sum(axis=0, dtype=float)
             squares += np.einsum("ij,ij->j", values, values, dtype=float)
-        return from_numbers({"count": len(rows) * slices, "sum": total, "squares": squares})
+        counts = present[rows].sum(axis=0).squeeze() * slices  # of each image
+        return from_numbers({"count": counts, "sum": total, "squares": squares})
 
 
 def reads_features(recipe: Recipe) -> bool:
@@ -87,9 +88,8 @@ def reads_features(recipe: Recipe) -> bool:
 
 def standardization(total: Sums) -> Tensors:
     """The head's constants: the mean and deviation of all the clients' training features."""
-    if not total["count"]:
-        return {}
-    mean = total["sum"] / total["count"]
-    variance = (total["squares"] / total["count"] - mean.square()).clamp_min(0)
-    scale = (variance + 1e-5).sqrt()  # BatchNorm's guard for dead features
+    count = total["count"].repeat_interleave(len(total["sum"]) // total["count"].numel())
+    mean = total["sum"] / count.clamp_min(1)
+    variance = (total["squares"] / count - mean.square()).clamp_min(0)
+    scale = (variance + 1e-5).sqrt().where(count > 0, 1)  # with BatchNorm's guard for dead features
     return {"head.center": mean.float(), "head.scale": scale.float()}

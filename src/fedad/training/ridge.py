@@ -202,6 +202,8 @@ def _layers(network: Network, blocks: Tensors, intercept: Tensor) -> Tensors:
             layers["head.image.1.bias"], slopes = slopes[-1], slopes[:-1]
         layers |= {f"{name}.weight": slopes.T, f"{name}.bias": intercept}
     if "image" in blocks:
-        layers = {"head.image.1.weight": blocks["image"].T, "head.image.1.bias": intercept} | layers
+        names = [n for n, _ in network.named_parameters() if n.startswith("head.image.1.weight")]
+        weights = dict(zip(names, blocks["image"].T.chunk(len(names), dim=1), strict=True))
+        layers = weights | {"head.image.1.bias": intercept} | layers
     like = next(network.head.parameters() if network.table is None else network.table.parameters())
     return {name: tensor.to(like).contiguous() for name, tensor in layers.items()}

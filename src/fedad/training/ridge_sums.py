@@ -119,7 +119,9 @@ class RidgeSums:
         has_image = self._per_sample(self.arrays.has_image[rows]).double()[:, None]
         if self.features is not None:
             features = torch.from_numpy(self.features[rows]).flatten(0, 1).double()
-            blocks["image"] = (features - head.center.cpu()) / head.scale.cpu() * has_image
+            blocks["image"] = head.standardized(
+                features, self._per_sample(self.arrays.present[rows])
+            )
         if table is not None:
             assert self.arrays.table is not None
             device = next(table.parameters()).device

@@ -125,7 +125,7 @@ def test_a_visit_keeps_its_most_corrected_scan(adni, read):
     adni.scan(C, "2011-01-01", "AD", f"MPR{corrected}_2", visit="sc")
     adni.scan(C, "2011-01-20", "AD", visit="sc")
     years_later = adni.scan(C, "2016-01-20", "AD", visit="sc")
-    manifest = read("adni", with_features=False)
+    manifest = read("adni", with_features=False, within_days=None)
     assert manifest.rows["image"].tolist()[2:] == [best, years_later]
     assert len(manifest.left_out_by_kind()["another scan of the same visit is used"]) == 4
 
@@ -257,8 +257,8 @@ def test_the_first_acquisition_is_kept_and_counted(adni, read):
     adni.scan(C, "2019-03-20", "AD", "MPRAGE", time="10_10_00")
     first = adni.scan(C, "2019-03-20", "AD", "MPRAGE SENSE2")
     adni.scan(C, "2019-03-20", "AD", "MPRAGE GRAPPA2", time="10_20_00")
-    adni.scan(C, "2020-03-20", "AD", "MPRAGE GRAPPA2")
-    unaccelerated = adni.scan(C, "2020-03-20", "AD", "MPRAGE")
+    adni.scan(C, "2020-02-20", "AD", "MPRAGE GRAPPA2")
+    unaccelerated = adni.scan(C, "2020-02-20", "AD", "MPRAGE")
     assert kept_of_c(read) == [first, unaccelerated]
     assert read("adni", with_features=False).notes[0].endswith("MPRAGE (3), MPRAGE SENSE2 (1).")
 
@@ -321,7 +321,9 @@ def test_a_distant_diagnosis_needs_a_later_one_that_agrees(adni, read, write, af
 
 def test_the_group_at_enrolment_grows_old_too(adni, read, write):
     first, late = adni.scan(C, "2012-02-15", "MCI"), adni.scan(C, "2019-03-20", "MCI")
-    [note] = [note for note in read("adni", with_features=False).notes if note.important]
+    assert kept_of_c(read) == [first]
+    lifted = read("adni", with_features=False, within_days=None)
+    [note] = [note for note in lifted.notes if note.important]
     assert note.names == (late,)
     write("ADNIMERGE.csv", f"PTID,EXAMDATE,DX\n{C},2012-02-15,\n")
     assert kept_of_c(read) == [first]

@@ -69,7 +69,8 @@ def _own_columns(data: Data, task: Task) -> dict[str, str]:
         jobs["time"] = "the follow-up time"
     if data.columns.role:
         jobs["role"] = "the split"
-    return jobs | {getattr(data.columns, job) or job: what for job, what in jobs.items()}
+    named = {getattr(data.columns, job) or job: jobs[job] for job in jobs if job != "image"}
+    return jobs | dict.fromkeys(filter(None, data.columns.images), jobs["image"]) | named
 
 
 def _refuse_unread(data: Data, task: Task) -> None:

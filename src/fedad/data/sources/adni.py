@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import date
 from pathlib import Path
 
 import pandas as pd
@@ -54,6 +55,8 @@ def read(data: Data, task: Task) -> Listing:
         )
     adni_scans.join(scans, collections, left_out)
     clinical.date_visits(scans)
+    dated = sorted((scan.date, scan.subject) for scan in scans if scan.day is not None)
+    first_scan = {subject: day for day, subject in reversed(dated)}
     scans = _choose(scans, data, left_out)
 
     rows = pd.DataFrame(
@@ -66,7 +69,10 @@ def read(data: Data, task: Task) -> Listing:
     )
     groups = clinical.groups()
     enrolled = [labels.enrolment_group(s.group, groups.get(s.subject, "")) for s in scans]
-    found = [_diagnosis(*pair, clinical, data) for pair in zip(scans, enrolled, strict=True)]
+    found = [
+        _diagnosis(scan, group, first_scan[scan.subject], clinical, data)
+        for scan, group in zip(scans, enrolled, strict=True)
+    ]
     diagnoses = [one.label for one in found]
     table = adni_columns.gather(root, scans, diagnoses, clinical, data, task)
     listing = Listing(root, rows, table, left_out=left_out, notes=notes + clinical.notes)
@@ -81,7 +87,7 @@ def read(data: Data, task: Task) -> Listing:
     kept = [scans[index] for index in listing.rows.index]
     listing.notes.append(_series_note(kept))
     if task == "classification":
-        listing.notes += _label_notes(kept, clinical, data)
+        listing.notes += _label_notes(kept, clinical)
     return listing
 
 
@@ -129,14 +135,14 @@ def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
     return chosen
 
 
-def _diagnosis(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outcome:
+def _diagnosis(scan: Scan, group: str, first: date, clinical: Clinical, data: Data) -> Outcome:
     """The diagnosis at the scan or, for someone without any, the group at enrolment."""
     if diagnoses := clinical.diagnoses(scan.subject):
         found = timeline.label_at(scan.date.toordinal(), diagnoses, data.within_days)
     elif group:
-        # The group is a diagnosis from the first visit, if a clinical table says when that was.
+        # The group is a diagnosis from the first visit, which was no later than the `first` scan.
         days = [visit.day for visit in clinical.visits[scan.subject] if visit.day]
-        enrolment = Diagnosis(min([scan.date, *days]).toordinal(), group, "enrolment")
+        enrolment = Diagnosis(min([first, *days]).toordinal(), group, "enrolment")
         found = timeline.label_at(scan.date.toordinal(), [enrolment], data.within_days)
     else:
         listed = f"its group is '{scan.group}'" if scan.group else "it is in no collection table"
@@ -162,10 +168,10 @@ def _series_note(scans: Sequence[Scan]) -> Note:
     return Note(f"Series kept, before any choice of rows: {counts}.")
 
 
-def _label_notes(scans: Sequence[Scan], clinical: Clinical, data: Data) -> Iterator[Note]:
+def _label_notes(scans: Sequence[Scan], clinical: Clinical) -> Iterator[Note]:
     by_group = [scan for scan in scans if not clinical.diagnoses(scan.subject)]
     first = {scan.subject: scan.date for scan in reversed(by_group)}
-    limit = data.within_days or timeline.YEAR
+    limit = timeline.YEAR  # which data.within_days lifts
     if late := [scan.image for scan in by_group if (scan.date - first[scan.subject]).days > limit]:
         said = (
             f"Scans that have the group at enrolment as their label over {limit:.0f} days after "

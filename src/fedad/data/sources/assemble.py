@@ -59,6 +59,7 @@ def assemble(
         rows=rows.filter([*COLUMNS, "role", "time"]).reset_index(drop=True),
         features=features.reset_index(drop=True),
         covariates=covariates.reset_index(drop=True),
+        images=listing.images.reindex(rows.index).reset_index(drop=True),
         classes=classes,
         task=task,
         root=listing.root,

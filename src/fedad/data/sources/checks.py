@@ -31,25 +31,31 @@ def gaps(listing: Listing) -> Iterator[Problem]:
 
 
 def files(listing: Listing) -> list[Problem]:
-    """Images that are missing or listed twice."""
+    """Images that are missing or listed twice. Of several, rows may share some but not all."""
+    rows = listing.rows
+    columns = rows[["image"]] if listing.images.empty else listing.images.loc[rows.index]
     first: dict[object, int] = {}
-    images = listing.rows["image"][listing.rows["image"] != ""]
-    problems = []
-    for index, image in images.items():
-        path = listing.root / image
-        try:
-            status = path.stat()
-        except (OSError, ValueError) as error:
-            problems.append((index, f"cannot find {path} ({getattr(error, 'strerror', error)})"))
-            continue
-        # Some network file systems number no files.
-        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
-        if first.setdefault(identity, index) != index:
-            problems.append(
-                (index, f"{image} is the same file as in {listing.name(first[identity])}")
-            )
-    if listing.numbered and problems and not first:
-        raise DataError(_no_image_found(listing, images.iloc[0], problems[0]))
+    problems, any_found = [], False
+    for index, *listed in columns[rows["image"] != ""].itertuples():
+        images, found = list(filter(None, listed)), []
+        for path in (listing.root / image for image in images):
+            try:
+                status = path.stat()
+            except (OSError, ValueError) as error:
+                problems.append(
+                    (index, f"cannot find {path} ({getattr(error, 'strerror', error)})")
+                )
+                continue
+            # Some network file systems number no files.
+            found.append((status.st_dev, status.st_ino) if status.st_ino else path.resolve())
+        if len(set(found)) < len(found):
+            problems.append((index, "names one file in two image columns"))
+        any_found = any_found or bool(found)
+        if len(found) == len(images) and first.setdefault(tuple(found), index) != index:
+            earlier = listing.name(first[tuple(found)])
+            problems.append((index, f"{images[0]} is the same file as in {earlier}"))
+    if listing.numbered and problems and not any_found:
+        raise DataError(_no_image_found(listing, rows.at[problems[0][0], "image"], problems[0]))
     return problems
 
 

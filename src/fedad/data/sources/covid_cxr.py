@@ -24,7 +24,10 @@ def read(data: Data, task: Task) -> Listing:
         raise DataError(f"data.root={data.root} should be the folder with {_TABLE} and {_IMAGES}/.")
     listing = list_rows(read_table(path, data.column_names), root, data)
     rows = listing.rows
-    rows["image"] = rows["image"].map(lambda name: name and f"{_IMAGES}/{name}")
+    rows["image"], listing.images = (
+        names.map(lambda name: name and f"{_IMAGES}/{name}")
+        for names in (rows["image"], listing.images)
+    )
     rows["subject"] = rows["subject"].str.removesuffix(".png")
     if task == "classification":
         rows["label"] = listing.table.values(data.columns.label).map(cells.code).replace(_LABELS)

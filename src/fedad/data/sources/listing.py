@@ -18,7 +18,7 @@ class Listing:
     `rows` has the text columns `image`, `subject` and `site`, and also `label` and `time` where the
     source works them out. `table` has the same index and every other column: features, covariates,
     and what `data.columns` and `data.where` name. If `numbered`, the user wrote that table, and
-    the index holds its row numbers.
+    the index holds its row numbers. `images` is as in `Manifest`.
     """
 
     root: Path
@@ -29,6 +29,7 @@ class Listing:
     problems: list[Problem] = field(default_factory=list)
     left_out: list[tuple[str, str]] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    images: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def name(self, index: int) -> str:
         """What the user calls a row."""

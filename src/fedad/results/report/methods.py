@@ -105,13 +105,19 @@ def _inputs(one: Configuration) -> Sentences:
             found["registration"] = (
                 f"each scan was bias-corrected with N4{cite('n4')} and registered to MNI space"
             )
-        slices = int(str(s["preprocess.slices"]))
+        slices, views = int(str(s["preprocess.slices"])), str(s["view"]).strip("[]").split(",")
         if s["view"] == "volume":
             found["view"] = "whole volumes were used"
         else:
             apart = f" {s['preprocess.spacing']:g} mm apart" if slices > 1 else ""
-            taken = count(slices, f"{s['view']} slice")
+            taken = series([count(slices, f"{view} slice") for view in views])
             found["view"] = f"from any volume, we took {taken}{apart}"
+        columns = one.runs[0].run.config["data"]["columns"]["image"]
+        if (images := len(views) * (len(columns) if isinstance(columns, list) else 1)) > 1:
+            found["images"] = (
+                f"each sample had up to {images} images, which passed through the same network; "
+                "their features were joined, and a missing image contributed nothing"
+            )
         scalings = {"percentile": "its 0.5th and 99.5th percentiles", "minmax": "its range"}
         window = s["preprocess.window"]
         scaling = f"the CT window {window}" if window else scalings[str(s["preprocess.intensity"])]
