@@ -9,6 +9,7 @@ defaults:
   - data: demo
   - agg: fedavg
   - loss: null # the task's own
+  - _private: null # chosen for you when privacy.epsilon is set
   - experiment: null
 
 task: classification # or regression, or survival
@@ -57,6 +58,13 @@ search: false # leave the test people aside until `fedad test`
 threshold: null # of two classes: youden, or a probability; null predicts the likeliest class
 target_sensitivity: null # instead of threshold: the highest one that reaches this, such as 0.9
 recalibrate: false # Platt scaling of the probabilities
+
+privacy: # differential privacy for each person: see docs/privacy.md
+  epsilon: null # the budget for all that leaves a site in one run; null turns it off
+  delta: 1e-5
+  clip: 1.0 # the bound on one person's gradient norm
+  sample_rate: 1.0 # each person's chance of being in a step; a local epoch has 1 / this steps
+  trunk_scale: 0.03 # shrinks a fine-tuned network's gradients, and their noise, beside the head's
 
 seed: 0
 fold: null # the test fold of a cross-validation, from 0

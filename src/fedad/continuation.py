@@ -36,7 +36,9 @@ class Continuation:
         self.recipe, self.folder = recipe, folder
         # Other schedules stretch with `rounds`, and sites drop their clients' state after a run.
         at_sites = facts.get("deployed") and overrides(recipe.aggregator, "client_update")
-        self.possible = config.schedule == "constant" and not (at_sites or facts.get("audit"))
+        # A private run has spent its budget on the rounds that it had.
+        barred = at_sites or facts.get("audit") or config.privacy.epsilon
+        self.possible = config.schedule == "constant" and not barred
         # A threshold and a recalibration are fitted after the rounds, and so change none of them.
         trained = replace(config, rounds=1, **asdict(DecisionSettings()))
         same = provenance.run_identity(trained, digest(facts["data"]), clients)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 import pandas as pd
 
-from fedad import models, provenance
+from fedad import models, privacy, provenance
 from fedad.config import Config
 from fedad.console import say
 from fedad.continuation import Continuation
@@ -21,6 +21,7 @@ from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
 from fedad.objectives import AnyObjective, objective_for
 from fedad.objectives.base import DecisionSettings
+from fedad.privacy.accounting import Plan
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
@@ -119,6 +120,8 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     facts |= federation.facts()
     if config.search or earlier.searched:
         facts["search"] = True
+    if config.privacy.epsilon is not None:
+        facts["privacy"] = Plan.of(Recipe.of(config), federation.objective).facts()
     facts["notes"] += provenance.notes(config, facts, earlier)
     say("\n".join([_announcement(config, facts, len(federation.clients)), *facts["notes"]]))
     with record(folder, config, federation.cohort_table(), facts) as recorder:
@@ -127,7 +130,7 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
         continuation = Continuation(config, recipe, folder, facts, len(federation.clients))
         continuation.begin(federation.clients)
         for owner, backend in federation.backends(recipe, hardware):
-            driver = Driver(recipe, federation.objective, backend, hardware)
+            driver = privacy.driver_class(recipe)(recipe, federation.objective, backend, hardware)
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
         outcome |= driver.objective.facts()

@@ -38,6 +38,7 @@ _COMPUTING = (
     "seeds.py",
     "simulation.py",
     "objectives/**/*.py",
+    "privacy/**/*.py",
     "training/**/*.py",
     "models/**/*.py",
     "data/cohort.py",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedad import provenance
+from fedad import privacy, provenance
 from fedad.config import Config
 from fedad.data.dataset import Dataset
 from fedad.data.people import name_keys, random_numbers
@@ -20,7 +20,7 @@ from fedad.training.hardware import Hardware
 from fedad.training.local_backend import LocalBackend
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Role
-from fedad.training.site import ClientRows, Site
+from fedad.training.site import ClientRows
 
 _HELD_OUT: tuple[Role, ...] = ("val", "test")
 _BORROWED_MODELS = Note(
@@ -73,7 +73,9 @@ class Simulation:
     ) -> Iterator[tuple[str | None, LocalBackend]]:
         for position, (owner, clients) in enumerate(self.rows_by_owner.items()):
             states = self.folder / "checkpoints" / f"clients-{position}"
-            site = Site(self.dataset, clients, recipe, hardware, states, self.config.cache_dir)
+            site = privacy.site_class(recipe)(
+                self.dataset, clients, recipe, hardware, states, self.config.cache_dir
+            )
             self.backend = LocalBackend(site, states / "server-half")
             yield owner, self.backend
 

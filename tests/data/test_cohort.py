@@ -9,6 +9,7 @@ from fedad.config.schema import Partition
 from fedad.data.cohort import Cohort
 from fedad.data.holdout import independent_roles
 from fedad.data.manifest import Manifest
+from fedad.data.people import gather
 from fedad.data.splitting import SplitSettings, split, split_site, subset
 from fedad.errors import ConfigError, DataError
 
@@ -201,10 +202,11 @@ def test_a_seed_draws_the_same_people_in_every_release():
 
 
 def test_an_independent_role_depends_on_nobody_else():
-    ids = [f"p{n}" for n in range(5000)]
+    names = [f"p{n}" for n in range(5000)]
+    ids = gather(pd.DataFrame({"subject": names, "site": "", "label": "a"}), [""] * 5000)
     roles = independent_roles(ids, seed=0)
     assert np.bincount(roles) / 5000 == pytest.approx([0.7, 0.1, 0.2], abs=0.02)
-    assert [independent_roles([one], 0)[0] for one in ids[:50]] == roles[:50].tolist()
+    assert [independent_roles(ids.only([one]), 0)[0] for one in range(50)] == roles[:50].tolist()
     assert (independent_roles(ids, seed=1) == roles).mean() == pytest.approx(0.54, abs=0.03)
     assert (sum(independent_roles(ids, 0, fold, 3) == 2 for fold in range(3)) == 1).all()
 

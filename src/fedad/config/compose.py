@@ -26,6 +26,7 @@ from yaml import YAMLError
 from fedad.config import keys
 from fedad.config.arguments import Interpolation
 from fedad.config.backbone import timm_preset
+from fedad.config.privacy import private_preset
 from fedad.config.suggest import did_you_mean, nearest
 from fedad.errors import ConfigError
 from fedad.plugins import CONF, user_targets
@@ -73,6 +74,14 @@ class Composer:
     def settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The chosen files with `values` on top. Interpolations are not resolved yet."""
         choices, implied = self._choose(values)
+        settings = self._settings(choices, implied, values)
+        if preset := private_preset(settings):
+            return self._settings([*choices, f"_private={preset}"], implied, values)
+        return settings
+
+    def _settings(
+        self, choices: Sequence[str], implied: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> dict[str, Any]:
         settings = self._overlay(choices, implied, values)
         chosen = self._compose(*choices)[0].hydra.runtime.choices
         if frozen := [f"{group}=[]" for group in chosen if group.startswith(_FROZEN)]:

@@ -8,6 +8,7 @@ from msgspec import Meta
 from fedad.config.backbone import STAGES, Backbone, Stage
 from fedad.config.data import Data, Task
 from fedad.config.preprocess import ImageSettings, Plane, Preprocess, View
+from fedad.config.privacy import Privacy, check_privacy
 from fedad.config.section import Count, NonNegative, Positive, Section, Share
 from fedad.errors import ConfigError
 
@@ -83,6 +84,7 @@ class Config(Section, frozen=True):
     target_sensitivity: Annotated[float, Meta(gt=0, le=1)] | None = None
     recalibrate: bool = False
     search: bool = False
+    privacy: Privacy = Privacy()
 
     def __post_init__(self) -> None:
         if isinstance(self.view, tuple) and len(self.view) == 1:
@@ -112,6 +114,7 @@ class Config(Section, frozen=True):
         """Refuse settings that are valid alone and make no sense together."""
         self.preprocess.check(self.views[0].view)
         self.backbone.check()
+        check_privacy(self)
         backbone, unsplit = self.backbone, self.split == "none"
         columns = [name.casefold() for name in self.data.columns.images if name]
         conflicts = {
@@ -147,7 +150,10 @@ class Config(Section, frozen=True):
             ),
             "backbone.standardize needs features that never change: set backbone.freeze=stage4 "
             "or backbone.standardize=false": (
-                bool(backbone.networks) and backbone.standardize and backbone.frozen != STAGES
+                bool(backbone.networks)
+                and backbone.standardize
+                and backbone.frozen != STAGES
+                and self.privacy.epsilon is None  # which scales by the starting features
             ),
             "threshold and target_sensitivity both set the threshold: use one": bool(
                 self.threshold and self.target_sensitivity

@@ -87,6 +87,11 @@ class Dataset:
         codes = pd.Index(self.manifest.classes).get_indexer(self.manifest.rows["label"])
         return codes.astype(np.int64)
 
+    @property
+    def person(self) -> np.ndarray:
+        """A number for each row's person. IDs that share an identical image are one person."""
+        return self._samples.people.of_row
+
     @cached_property
     def table(self) -> pd.DataFrame:
         """The contents of `cohort.csv`: the cohort's rows, their fingerprints and covariates."""

@@ -10,6 +10,7 @@ import pandas as pd
 from msgspec import Struct
 
 from fedad.errors import DataError
+from fedad.seeds import derive_seed, random_bits
 
 MAX_CATEGORIES = 200
 _FEWEST_TO_JUDGE = 8  # among fewer values, an extreme one may be chance
@@ -122,6 +123,23 @@ class Category(Struct, frozen=True, tag="category"):
         return table[codes], codes < 0
 
 
+class Hashed(Struct, frozen=True, tag="hashed"):
+    """Categories whose names may not be known. Each reads as signs drawn from a hash of its name.
+
+    A linear layer can give about as many categories as there are signs any value each.
+    """
+
+    name: str
+    flagged: bool = False
+    width: int = 32
+
+    def encode(self, column: pd.Series, clip: float | None) -> tuple[np.ndarray, np.ndarray]:
+        codes, levels = pd.factorize(column.astype("string"))
+        seeds = np.array([derive_seed(self.name, level) for level in levels], np.uint64)
+        signs = 2 * (random_bits(seeds[:, None], np.arange(self.width)) % 2) - 1
+        return np.vstack([signs / math.sqrt(self.width), np.zeros(self.width)])[codes], codes < 0
+
+
 class Empty(Struct, frozen=True, tag="empty"):
     """A column with no value in training: it always reads as 0, whatever it holds later."""
 
@@ -142,7 +160,7 @@ class TableEncoder(Struct, frozen=True):
     So a feature has a missing flag only if training saw it both missing and present.
     """
 
-    features: tuple[Number | Category | Empty, ...]
+    features: tuple[Number | Category | Hashed | Empty, ...]
     clip: float | None
     format: Literal[1] = 1
 

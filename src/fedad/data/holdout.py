@@ -5,7 +5,7 @@ spread evenly around it. A role or a fold is an arc of that circle. One more per
 only those at the ends of the arcs, and a deployed site needs nobody else's people.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,13 +42,13 @@ def assign_roles(
 
 
 def independent_roles(
-    ids: Iterable[str], seed: int, fold: int | None = None, folds: int = 5, test: bool = True
+    people: People, seed: int, fold: int | None = None, folds: int = 5, test: bool = True
 ) -> np.ndarray:
     """As `assign_roles`, but each role depends on that person's own ID and the seed alone.
 
     Differential privacy needs this. The price is that the shares hold only on average.
     """
-    return _arcs(random_numbers(name_keys(ids), seed, "roles"), fold, folds, test)
+    return _arcs(random_numbers(people.key, seed, "roles"), fold, folds, test)
 
 
 def fill_empty_roles(

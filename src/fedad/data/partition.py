@@ -44,7 +44,30 @@ def assign_clients(
             if role == TRAIN:
                 shares = counts + _TINY  # held-out people follow the skew that training really has
         client[members] = np.repeat(np.tile(np.arange(count), len(sizes)), counts.ravel())
-    return tuple(f"client-{n:0{len(str(count))}}" for n in range(1, count + 1)), client
+    return _names(count), client
+
+
+def independent_clients(
+    people: People, roles: np.ndarray, partition: Partition, count: int, seed: int
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """As `assign_clients` for iid or dirichlet, but from each person's own ID and label alone."""
+    shares = np.ones((len(people.labels), count))
+    if partition.name == "dirichlet":
+        shares = _dirichlet(np.arange(len(people.labels)), partition, count, seed)
+    ends = shares.cumsum(axis=1) / shares.sum(axis=1, keepdims=True)
+    lots, client = random_numbers(people.key, seed, "clients"), np.empty(len(people), int)
+    for label, own in enumerate(ends):
+        client[people.label == label] = np.searchsorted(own[:-1], lots[people.label == label])
+    if idle := count - len(np.unique(client[roles == TRAIN])):
+        raise ConfigError(
+            f"clients={count}, but {idle} of them drew nobody to train on. Under privacy.epsilon "
+            "each person's client is drawn alone: use fewer clients"
+        )
+    return _names(count), client
+
+
+def _names(count: int) -> tuple[str, ...]:
+    return tuple(f"client-{n:0{len(str(count))}}" for n in range(1, count + 1))
 
 
 def _dirichlet(label: np.ndarray, partition: Partition, count: int, seed: int) -> np.ndarray:

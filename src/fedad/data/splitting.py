@@ -7,13 +7,22 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
+from fedad.config.privacy import Privacy
 from fedad.config.schema import Partition
 from fedad.data import cells, given_roles
 from fedad.data.cohort import Cohort
 from fedad.data.given_roles import FREE
-from fedad.data.holdout import ROLES, TEST, TRAIN, VAL, assign_roles, fill_empty_roles
+from fedad.data.holdout import (
+    ROLES,
+    TEST,
+    TRAIN,
+    VAL,
+    assign_roles,
+    fill_empty_roles,
+    independent_roles,
+)
 from fedad.data.manifest import Manifest
-from fedad.data.partition import assign_clients
+from fedad.data.partition import assign_clients, independent_clients
 from fedad.data.people import People, gather
 from fedad.errors import ConfigError, DataError
 from fedad.notes import Note, some
@@ -29,6 +38,12 @@ class SplitSettings(Struct, frozen=True):
     test_site: str | None = None
     partition: Partition = Partition("iid")
     clients: int = 1
+    privacy: Privacy = Privacy()
+
+    @property
+    def independent(self) -> bool:
+        """Whether a person's role and client must not depend on anybody else."""
+        return self.privacy.epsilon is not None
 
 
 def split(
@@ -110,13 +125,14 @@ def _roles(
     seed, fold, folds = settings.seed, settings.fold, settings.folds
     given, notes = given_roles.from_column(rows, people, fold)
     has_column = (given != FREE).any()
-    drawn = assign_roles(people, seed, fold, folds, test=settings.test_site is None)
+    assign = independent_roles if settings.independent else assign_roles
+    drawn = assign(people, seed, fold, folds, test=settings.test_site is None)
     # Site by site, since a deployed site knows nothing of the others' rows.
     lacks_val = np.setdiff1d(people.site[given != FREE], people.site[given == VAL])
     if (free := np.isin(people.site, lacks_val) & (given != TEST)).any():
         text = "Where a site has no val in data.columns.role, it is drawn from the training people."
         notes.append(Note(text))
-        given[free], drawn[free] = FREE, assign_roles(people.only(free), seed, test=False)
+        given[free], drawn[free] = FREE, assign(people.only(free), seed, test=False)
     if settings.roles_from is not None:
         if has_column:
             raise ConfigError("roles_from and data.columns.role both give the roles: use one")
@@ -137,12 +153,12 @@ def _deal(
     roles, free, notes = _roles(rows, fingerprints, settings, people)
     tests, has_column = settings.test_site is None, (rows["role"] != "").any()
     needed = (TEST, VAL) if tests and settings.fold is None and not has_column else (VAL,)
-    roles = fill_empty_roles(people, roles, settings.seed, needed, free)
+    if not settings.independent:
+        roles = fill_empty_roles(people, roles, settings.seed, needed, free)
     if tests:
         _require_roles(people, roles, settings, has_column)
-    names, clients = assign_clients(
-        people, roles, settings.partition, settings.clients, settings.seed
-    )
+    assign = independent_clients if settings.independent and not by_site else assign_clients
+    names, clients = assign(people, roles, settings.partition, settings.clients, settings.seed)
     # A site that the user's own split only tests or validates is meant to have nobody in training.
     if idle := np.setdiff1d(clients[free], clients[roles == TRAIN]).tolist():
         raise DataError(
@@ -153,7 +169,7 @@ def _deal(
         role=pd.Index(ROLES)[roles[people.of_row]], client=pd.Index(names)[clients[people.of_row]]
     )
     alone = (np.bincount(people.site)[people.site] == 1) & (roles == TRAIN) & free
-    if lone := [people.sites[site] for site in people.site[alone]]:
+    if not settings.independent and (lone := [people.sites[s] for s in people.site[alone]]):
         notes.append(Note("Sites of one person, who always trains and is never tested", lone))
     if by_site and len(moved := rows.loc[rows["site"] != rows["client"], "subject"]):
         text = "People with identical images at several sites, whose scans all go to one client"
@@ -241,6 +257,11 @@ def _require_roles(
     if has_column or settings.roles_from is not None:
         key = "data.columns.role" if has_column else "roles_from"
         raise DataError(f"{key} gives nobody in this data the role {empty}")
+    if settings.independent:
+        raise DataError(
+            f"Nobody drew the role {empty}. Under privacy.epsilon each person's role is drawn "
+            f"alone, and {len(people)} people are too few for that"
+        )
     raise DataError(
         f"The sites are too small for {purpose}: the largest has "
         f"{np.bincount(people.site).max()} of the {len(people)} people. Merge sites, or ignore "

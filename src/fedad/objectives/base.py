@@ -45,6 +45,7 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
     # The validation measures that `select` can name, and whether a higher value is better.
     higher_is_better: ClassVar[dict[str, bool]]
     headline: ClassVar[str]  # the measure shown beside the loss while training
+    scaled: ClassVar[tuple[str, ...]] = ()  # the targets' `numbers`, by name
 
     @property
     def width(self) -> int:
@@ -112,6 +113,22 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
 
     def calibrate(self, moments: HeldOutMoments) -> tuple[np.ndarray, np.ndarray]:
         """The matrix and the bias of the map from a ridge fit's scores to the head's outputs."""
+        raise NotImplementedError
+
+    def numbers(self, targets: np.ndarray) -> np.ndarray:
+        """What a private run scales, in place of `describe`. Shaped (scans, len(`scaled`))."""
+        raise NotImplementedError
+
+    def fit_scales(self, centres: np.ndarray, spreads: np.ndarray) -> Self:
+        """A private run's `fit`, from rough means and deviations of the training `numbers`."""
+        raise NotImplementedError
+
+    def bounded_statistics(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """A private run's `statistics`: a row of a few values per scan, no longer than 1."""
+        raise NotImplementedError
+
+    def noisy_scores(self, total: np.ndarray) -> dict[str, float | None]:
+        """`scores` from the sum of `bounded_statistics`. Noise can make any value negative."""
         raise NotImplementedError
 
     def pool_slices(self, outputs: Tensor, scans: int) -> np.ndarray:

@@ -16,6 +16,9 @@ from fedad.results import metrics
 
 _FLATTEST = 0.01  # the spread of the logits of a ridge fit that predicts nothing
 
+# Under noise, a few wide bins say more. The squares of the three parts' weights add up to 1.
+_PRIVATE_BINS, _WEIGHTS = 6, np.sqrt([0.35, 0.45, 0.2])
+
 
 class Classification(Objective, frozen=True):
     classes: tuple[str, ...]
@@ -72,6 +75,35 @@ class Classification(Objective, frozen=True):
             "loss": float(statistics["loss"] / confusion.sum()),
             **metrics.from_confusion(confusion),
             "auc": float((wins / pairs).mean()) if pairs.all() else None,
+        }
+
+    def bounded_statistics(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """A scan's cells in the confusion matrix and in each histogram, and its capped loss."""
+        width, ranked = self.width, metrics.positives(self.width)
+        likelihood = predictions[np.arange(len(targets)), targets]
+        bins = np.searchsorted(_private_edges(width), predictions[:, ranked])
+        cells = bins + _PRIVATE_BINS * (targets[:, None] == np.array(ranked))
+        confusion = targets * width + predictions.argmax(axis=1)
+        parts = [
+            confusion[:, None] == np.arange(width**2),
+            np.hstack(np.eye(2 * _PRIVATE_BINS)[cells.T]) / np.sqrt(len(ranked)),
+            (-2 * np.log(likelihood) / _loss_cap(width) - 1).clip(-1, 1)[:, None],
+        ]
+        return np.hstack([weight * part for weight, part in zip(_WEIGHTS, parts, strict=True)])
+
+    def noisy_scores(self, total: np.ndarray) -> dict[str, float | None]:
+        width = self.width
+        confusion, histograms, loss = np.split(total, [width**2, -1])
+        confusion = (confusion / _WEIGHTS[0]).clip(1e-9).reshape(width, width)
+        negatives, positives = histograms.reshape(-1, 2, _PRIVATE_BINS).transpose(1, 0, 2)
+        # Negative counts stay, since clipping them would pull the area towards a half.
+        wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+        pairs = positives.sum(axis=1) * negatives.sum(axis=1)
+        mean = np.clip(loss.item() / _WEIGHTS[2] / confusion.sum(), -1, 1)
+        return {
+            "loss": float((mean + 1) * _loss_cap(width) / 2),
+            **metrics.from_confusion(confusion),
+            "auc": float(np.where(pairs > 0, wins / pairs.clip(1e-9), 0.5).clip(0, 1).mean()),
         }
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
@@ -141,3 +173,13 @@ class Classification(Objective, frozen=True):
             slope = max(np.trace(class_means) / within, _FLATTEST / np.sqrt(variance))
         prior = np.log(np.where(shares > 0, shares, 0.5 / (moments.people + self.width)))
         return np.diag(slope * inverse), prior - slope * inverse * class_means.diagonal() / 2
+
+
+def _private_edges(classes: int) -> np.ndarray:
+    """Probabilities that are evenly spaced in log-odds, around those of a guess."""
+    odds = np.exp(np.linspace(-1.6, 1.6, _PRIVATE_BINS - 1)) / (classes - 1)
+    return odds / (1 + odds)
+
+
+def _loss_cap(classes: int) -> float:
+    return np.log(classes) + 2

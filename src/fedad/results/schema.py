@@ -82,6 +82,22 @@ class Evaluation(TypedDict):
     known: bool  # False if the models may have met others too
 
 
+class Release(TypedDict):
+    """The fields of a `fedad.privacy.accounting.Release`."""
+
+    role: str
+    noise_multiplier: float
+    steps: int
+    sample_rate: float
+
+
+class PrivacyFacts(TypedDict):
+    unit: str
+    epsilon: float  # as spent
+    delta: float
+    releases: dict[str, Release]
+
+
 class Result(Assessment, Outcome, total=False):
     format: Required[int]
     status: Required[Literal["running", "finished", "failed", "interrupted"]]
@@ -114,6 +130,7 @@ class Result(Assessment, Outcome, total=False):
     audit: str
     search: bool  # such a run has no `test` until `fedad test`
     evaluation: Evaluation  # such a folder holds no model
+    privacy: PrivacyFacts
     deployed: bool
     masked: bool  # whether the server saw only sums over the sites
     absent: dict[str, list[int]]

@@ -57,20 +57,14 @@ class Driver:
         self.checkpointed: tuple[int, ...] = ()  # the rounds that a stopped run could go back to
         backbone = recipe.model.backbone
         vocabulary = backend.vocabulary() if backbone.reads_table else {}
-        described = backend.total(requests.Describe(objective, vocabulary), {})
-        self.scans = round(described["scans"].item())
-        self.objective = objective.fit(_arrays(under("targets/", described)))
+        described = self._describe(objective, vocabulary)
+        self.objective = self._fit_objective(objective, described)
         self.encoder: TableEncoder | None = None
         if start := HeadStart.of(recipe):
             start.check(objective, vocabulary)
             self.objective, self.encoder = start.objective, start.encoder
         elif backbone.reads_table:
-            self.encoder = table_sums.fit_encoder(
-                vocabulary,
-                under("table/", described),
-                lambda means: backend.total(requests.DescribeSpread(means), {}),
-                backbone.table.clip,
-            )
+            self.encoder = self._fit_encoder(vocabulary, described)
 
         table_width = self.encoder.width if self.encoder else 0
         network = Network(recipe.model, self.objective.width, table_width)
@@ -87,10 +81,32 @@ class Driver:
             network.load_state_dict(start.layers, strict=False)
             constants = {name: start.layers[name] for name in ("head.center", "head.scale")}
         elif backbone.networks and backbone.standardize:
-            constants = standardization(backend.total(requests.DescribeFeatures(), {}))
+            constants = self._standardization()
         if constants:
             network.load_state_dict(constants, strict=False)
             backend.total(requests.SetConstants(), constants)
+
+    def _describe(self, objective: AnyObjective, vocabulary: table_sums.Vocabulary) -> Sums:
+        described = self.backend.total(requests.Describe(objective, vocabulary), {})
+        self.scans = round(described["scans"].item())
+        return described
+
+    def _fit_objective(self, objective: AnyObjective, described: Sums) -> AnyObjective:
+        return objective.fit(_arrays(under("targets/", described)))
+
+    def _fit_encoder(self, vocabulary: table_sums.Vocabulary, described: Sums) -> TableEncoder:
+        return table_sums.fit_encoder(
+            vocabulary,
+            under("table/", described),
+            lambda means: self.backend.total(requests.DescribeSpread(means), {}),
+            self.recipe.model.backbone.table.clip,
+        )
+
+    def _standardization(self) -> Tensors:
+        return standardization(self.backend.total(requests.DescribeFeatures(), {}))
+
+    def _fit_ridge(self) -> ridge.Fit:
+        return ridge.fit(self.model.network, self.objective, self.recipe, self.backend)
 
     def start(self) -> State:
         """The state before round 1. Call it before any round changes the working model."""
@@ -105,7 +121,7 @@ class Driver:
         """Run one round: the clients train, the server combines their sum, and all validate."""
         started, number = time.perf_counter(), state.round + 1
         state, found = self._solve(state) if self.recipe.is_closed_form else self._train(state)
-        scores = self.evaluate("val", state.weights, number)
+        scores = self._validate(state, number)
         row = {
             "round": number,
             "train_loss": found["train_loss"],
@@ -117,6 +133,9 @@ class Driver:
         }
         history = (*state.history, row)
         return replace(state, history=history, best_round=self._best_round(history))
+
+    def _validate(self, state: State, number: int) -> dict[str, float | None]:
+        return self.evaluate("val", state.weights, number)
 
     def _train(self, state: State) -> tuple[State, dict[str, Any]]:
         """The state after a round of local steps, and what its row of the history says of them."""
@@ -133,15 +152,14 @@ class Driver:
         # A harmonic mean, which the client that overflowed most dominates.
         loss_scale = state.loss_scale * (total["clients"] / total["loss_scale_drop"]).item()
         return replace(state, weights=weights, loss_scale=loss_scale, server_state=server_state), {
-            "train_loss": (total["loss"] / total["scans"]).item(),
+            "train_loss": (total["loss"] / total["scans"]).item() if "loss" in total else None,
             **{name: round(total[name].item()) for name in _TRAFFIC},
             "absent": ";".join(absent),
         }
 
     def _solve(self, state: State) -> tuple[State, dict[str, Any]]:
         """`_train` for `agg=ridge`, which takes no steps and so has no training loss."""
-        backend = self.backend
-        fit = ridge.fit(self.model.network, self.objective, self.recipe, backend)
+        backend, fit = self.backend, self._fit_ridge()
         return replace(state, weights=fit.weights), {
             "train_loss": None,
             **dict.fromkeys(_TRAFFIC, 0),

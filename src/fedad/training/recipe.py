@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedad import plugins
 from fedad.config import STAGES, Config
+from fedad.config.privacy import Privacy
 from fedad.config.schema import Augment
 from fedad.errors import ConfigError
 from fedad.models.settings import ModelSettings
@@ -35,6 +36,7 @@ class Recipe:
     loss: Loss | None = None  # None is the objective's own
     has_user_code: bool = False
     decision: DecisionSettings = field(default_factory=DecisionSettings)
+    privacy: Privacy = field(default_factory=Privacy)
 
     def __post_init__(self) -> None:
         if self.is_closed_form and (needed := _missing_for_ridge(self)):
@@ -65,6 +67,7 @@ class Recipe:
             augment=config.augment,
             aggregator=aggregator,
             decision=config.part(DecisionSettings),
+            privacy=config.privacy,
             loss=_build_loss(config.loss) if config.loss else None,
             has_user_code=bool(config.loss or config.backbone.target or config.agg.get("_target_")),
         )

@@ -74,6 +74,14 @@ class SumProducts(Request, frozen=True):
     stratum_weights: list[float]
 
 
+class Measure(Request, frozen=True):
+    """Under `privacy.epsilon`: a step of a noisy sum over the training people. See `privacy/`."""
+
+    release: str
+    step: int = 0
+    thresholds: dict[str, float] = {}  # by column
+
+
 class Evaluate(Request, frozen=True):
     """Sum the objective's statistics for the model after `round`. It comes with `weights/`."""
 
@@ -83,9 +91,8 @@ class Evaluate(Request, frozen=True):
 
 
 RidgeRequest = CountPeople | SumSketches | SumProducts
-AnyRequest = (
-    Describe | DescribeSpread | DescribeFeatures | SetConstants | Train | RidgeRequest | Evaluate
-)
+SetupRequest = Describe | DescribeSpread | DescribeFeatures | SetConstants | Measure
+AnyRequest = SetupRequest | Train | RidgeRequest | Evaluate
 
 
 class Backend(Protocol):

@@ -61,7 +61,7 @@ def fit(network: Network, objective: Objective, recipe: Recipe, backend: Backend
     counts, widths = total(requests.CountPeople(), {}), block_widths(network)
     most = min(settings.dimensions, round(counts["samples"].item()) + _SPARE_DIRECTIONS)
     directions = {
-        name: _random_signs(width, min(most, _MOST_BASIS_VALUES // width), seed)
+        name: random_signs(width, min(most, _MOST_BASIS_VALUES // width), seed)
         for name, width in widths.items()
         if width > settings.dimensions
     }
@@ -73,13 +73,13 @@ def fit(network: Network, objective: Objective, recipe: Recipe, backend: Backend
 
     balance = _stratum_weights(counts["people"].numpy(), recipe.batches.oversample)
     products = total(requests.SumProducts(seed, balance), bases)["products"]
-    problem = Problem(_symmetric(products), widths)
+    problem = Problem(symmetric(products), widths)
     fixed = settings.penalty
     penalties = dict.fromkeys(widths, fixed) if fixed else problem.choose_penalties()
     slopes, intercept = problem.calibrated(penalties, objective)
     blocks = dict(zip(widths, slopes.split(list(widths.values())), strict=True))
     blocks |= {name: basis.double() @ blocks[name] for name, basis in bases.items()}
-    return Fit(_layers(network, blocks, intercept), penalties, traffic)
+    return Fit(named_layers(network, blocks, intercept), penalties, traffic)
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,12 @@ def _stratum_weights(people: np.ndarray, balance: bool) -> list[float]:
     return [float(each / count) if balance and count else 1.0 for count in people]
 
 
-def _random_signs(rows: int, columns: int, seed: int) -> Tensor:
+def random_signs(rows: int, columns: int, seed: int) -> Tensor:
     bits = generator(seed, "ridge directions").integers(2, size=(rows, columns), dtype=np.int8)
     return torch.from_numpy(2 * bits - 1)
 
 
-def _symmetric(triangles: Tensor) -> Tensor:
+def symmetric(triangles: Tensor) -> Tensor:
     side = int((2 * triangles.shape[1]) ** 0.5)
     row, column = torch.triu_indices(side, side)
     full = triangles.new_zeros(len(triangles), side, side)
@@ -193,7 +193,7 @@ def _symmetric(triangles: Tensor) -> Tensor:
     return full
 
 
-def _layers(network: Network, blocks: Tensors, intercept: Tensor) -> Tensors:
+def named_layers(network: Network, blocks: Tensors, intercept: Tensor) -> Tensors:
     """The fit under the network's names. The image's bias counts only for those who have one."""
     layers = {}
     if network.table is not None:

@@ -82,8 +82,8 @@ class RidgeSums:
 
     def _sketches(self, directions: Tensors) -> Sums:
         total = {name: torch.zeros_like(matrix) for name, matrix in directions.items()}
-        for chosen, inputs in self._chunks():
-            weights = self._per_sample(self.shares[chosen] / self.slices)[:, None]
+        for chosen, inputs in self.chunks():
+            weights = self.per_sample(self.shares[chosen] / self.slices)[:, None]
             for name, matrix in directions.items():
                 total[name].addmm_(inputs[name].T, inputs[name] @ matrix * weights)
         return total
@@ -95,18 +95,18 @@ class RidgeSums:
         widths = block_widths(self.network) | {name: b.shape[1] for name, b in bases.items()}
         side = 1 + sum(widths.values()) + targets.shape[1]
         total = torch.zeros(FOLDS, side, side, dtype=torch.float64)
-        for chosen, inputs in self._chunks():
+        for chosen, inputs in self.chunks():
             inputs |= {name: inputs[name] @ basis for name, basis in bases.items()}
             samples = contribution(
-                inputs, self._per_sample(targets[chosen]), self._per_sample(weights[chosen])
+                inputs, self.per_sample(targets[chosen]), self.per_sample(weights[chosen])
             )
             for fold, products in enumerate(total):
-                own = samples[self._per_sample(folds[chosen] == fold)]
+                own = samples[self.per_sample(folds[chosen] == fold)]
                 products.addmm_(own.T, own)
         row, column = torch.triu_indices(side, side)
         return {"products": total[:, row, column]}
 
-    def _chunks(self) -> Iterator[tuple[np.ndarray, Tensors]]:
+    def chunks(self) -> Iterator[tuple[np.ndarray, Tensors]]:
         """Whole people, a few at a time: positions in `rows`, and their samples' input blocks."""
         size = max(1, _CHUNK_VALUES // (self.slices * sum(block_widths(self.network).values())))
         starts = np.unique(np.searchsorted(self.person, self.person[::size]))
@@ -116,7 +116,7 @@ class RidgeSums:
     def _blocks(self, rows: np.ndarray) -> Tensors:
         """What the network's two linear layers would read, as float64."""
         head, table, blocks = self.network.head, self.network.table, {}
-        has_image = self._per_sample(self.arrays.has_image[rows]).double()[:, None]
+        has_image = self.per_sample(self.arrays.has_image[rows]).double()[:, None]
         if self.features is not None:
             features = torch.from_numpy(self.features[rows]).flatten(0, 1).double()
             blocks["image"] = head.standardized(
@@ -125,9 +125,9 @@ class RidgeSums:
         if table is not None:
             assert self.arrays.table is not None
             device = next(table.parameters()).device
-            pieces = table[:-1](self._per_sample(self.arrays.table[rows]).to(device)).cpu().double()
+            pieces = table[:-1](self.per_sample(self.arrays.table[rows]).to(device)).cpu().double()
             blocks["table"] = torch.cat([pieces, has_image], dim=1) if blocks else pieces
         return blocks
 
-    def _per_sample(self, per_scan: np.ndarray) -> Tensor:
+    def per_sample(self, per_scan: np.ndarray) -> Tensor:
         return torch.from_numpy(per_scan.repeat(self.slices, axis=0))

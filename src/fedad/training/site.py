@@ -85,6 +85,7 @@ class Site:
                 ).answer(request, tensors)
             case requests.Evaluate():
                 return self._evaluate(request, tensors)
+        raise RunError(f"Only a private run asks for {type(request).__name__}.")
 
     @cached_property
     def summaries(self) -> list[Summary]:
@@ -186,6 +187,15 @@ class Site:
         return result, self.learner.end(result.steps, float(share))
 
     def _evaluate(self, request: requests.Evaluate, tensors: Tensors) -> Sums:
+        rows, predictions = self._predict(request, tensors)
+        if not np.isfinite(predictions).all():
+            raise diverged(f"the predictions after round {request.round} are not finite")
+        return sums.from_numbers(self.objective.statistics(predictions, self.inputs.targets[rows]))
+
+    def _predict(
+        self, request: requests.Evaluate, tensors: Tensors
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of a role, client by client, and their predictions."""
         self.objective = request.objective or self.objective
         self.learner.open(request, tensors)
         self.model.network.eval()
@@ -200,11 +210,8 @@ class Site:
             if len(own):
                 self._begin(name)
                 parts.append(self.client.predict(own))
-        predictions = np.concatenate(parts)
-        if not np.isfinite(predictions).all():
-            raise diverged(f"the predictions after round {request.round} are not finite")
-        self._predictions[request.role] = rows, predictions
-        return sums.from_numbers(self.objective.statistics(predictions, self.inputs.targets[rows]))
+        self._predictions[request.role] = rows, np.concatenate(parts)
+        return self._predictions[request.role]
 
     def _begin(self, client: str | None) -> None:
         self.learner.begin(client)

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - base
+
+backbone:
+  standardize: true

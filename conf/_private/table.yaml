@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - base
+
+batch_size: 4096
