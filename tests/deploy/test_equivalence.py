@@ -175,7 +175,7 @@ def test_a_search_is_tested_later_without_training(
     consortium, hospitals, tmp_path, assert_same_run, capsys
 ):
     consortium.unmasked, consortium.consent = True, EVERYTHING
-    settings = "backbone.networks=[] split=none agg=fedbn backbone.table.batch_norm=true".split()
+    settings = ["backbone.networks=[]", "split=none", "agg=fedbn", "backbone.table.batch_norm=true"]
     run = consortium.run(*settings, "search=true")
     assert not run.tested and not list(tmp_path.rglob("predictions.csv"))
     assert list(fedad.report(run).tables) == ["search-ranking"]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString
@@ -136,9 +136,10 @@ def _parsed(key: str, text: str) -> list[Any]:
         return [value]
     if not override.is_discrete_sweep():
         assert isinstance(value, IntervalSweep)
-        if not value.start < value.end or ("log" in value.tags and value.start <= 0):
+        low, high = cast(tuple[float, float], (value.start, value.end))
+        if low >= high or ("log" in value.tags and low <= 0):
             raise ConfigError(f"{key}={text}: an interval must rise, and with log be above 0.")
-        return [Interval(text, (value.start, value.end))]
+        return [Interval(text, (low, high))]
     try:
         return list(map(_plain, islice(override.sweep_iterator(), MAX_JOBS + 1)))
     except (HydraException, ValueError):

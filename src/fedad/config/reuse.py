@@ -33,7 +33,7 @@ def with_data(
             hint = "" if known else did_you_mean(key, keys.KEYS)
             raise ConfigError(f"{key} {why}.{hint} You can set {keys.either(['data', *also])}.")
     own = msgspec.to_builtins(stored.data)
-    source = {"data": stored.data.name}
+    source: dict[str, Any] = {"data": stored.data.name}
     source |= {f"data.{name}": own[name] for name in ("root", "table", "_target_") if own[name]}
     given = {} if typed & CHOOSE_SOURCE else source
     given = {

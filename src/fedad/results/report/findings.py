@@ -25,7 +25,9 @@ def headline(study: Study, analysis: Analysis) -> str:
     judged = bool(one.repeats or one.within.interval(scorer.tested[0]))
     outdone = any(c.verdict == "better" for _, best, c in analysis.pairs if best is one)
     sentences = [f"{study.described(one)}."]
-    if len(study.configurations) > 1:
+    if study.factors == ["evaluation"]:  # one method, tested in several ways
+        sentences = [f"Evaluation: {study.described(one)}."]
+    elif len(study.configurations) > 1:
         lead = "Best on validation data" if above and not outdone else "Chosen on validation data"
         sentences = [f"{lead} ({study.criterion}): {study.described(one)}."]
     name = scorer.tested[0]

@@ -276,7 +276,7 @@ def _threshold(one: Configuration) -> str:
 def _statistics(study: Study, compared: bool) -> Iterator[str]:
     scorer, configurations = study.scorer, study.configurations
     among = f" among people of the same {study.strata_name}" if study.strata_name else ""
-    if len(configurations) > 1:
+    if len(configurations) > 1 and study.factors != ["evaluation"]:
         yield f"Among configurations, we chose the one with the {study.criterion}."
     yield scorer.definition
     yield study.pooling.replace(" are ", " were ").strip()

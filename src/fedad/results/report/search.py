@@ -57,7 +57,7 @@ class Search:
         label = ", ".join(f"{key}={value}" for key, value in self._levels(best).items())
         return (
             f"The {end} {self.measure} is {number(best.validation(self.select))}, with "
-            f"{label or 'the only configuration'}. As the best of those tried, that score is too good."
+            f"{label or 'the only configuration'}. As the best of those tried, it is optimistic."
         )
 
     def table(self) -> ReportTable:
