@@ -23,9 +23,13 @@ _OCTAVES = 1.5  # how far from 1 a length is told apart
 _REFERENCE_VALUES = 2**20
 
 
-def rows(features: Tensor, center: Tensor, scale: Tensor) -> Tensor:
-    """For each sample: its clipped offset from the centre, and that offset's log length."""
+def rows(features: Tensor, present: Tensor, center: Tensor, scale: Tensor) -> Tensor:
+    """For each sample: its clipped offset from the centre, and that offset's log length.
+
+    `present` says which of its images each sample has.
+    """
     offsets = (features.double() - center) / scale
+    offsets *= present.repeat_interleave(len(center) // present.shape[1], dim=1)
     octaves = offsets.norm(dim=1, keepdim=True).log2() / _OCTAVES
     return torch.cat([_DIRECTION * clip_rows(offsets), _LENGTH * octaves.clamp(-1, 1)], dim=1)
 
@@ -60,7 +64,7 @@ def _shrunk(noisy: Tensor, dimensions: int, error: float) -> Tensor:
 @torch.no_grad()
 def _reference_features(network: Network) -> Tensor:
     """The features of cloudy grey images, which have detail at every size as real ones do."""
-    channels, *sides = network.settings.image_shape
+    channels, *sides = network.settings.sample_shape
     count = min(16, max(2, _REFERENCE_VALUES // int(torch.tensor(sides).prod())))
     generator, mode = torch.Generator().manual_seed(0), "trilinear" if sides[2:] else "bilinear"
     images = torch.zeros(count, 1, *sides)

@@ -29,8 +29,9 @@ class PersonGradients:
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.scales = [privacy.trunk_scale if n.startswith("images.") else 1.0 for n in named]
         self._positions = {id(parameter): i for i, parameter in enumerate(self.parameters)}
-        views = (1 + network.backbone.mirror) * (1 + network.backbone.both_polarities)
-        owners = {name.rpartition(".")[0] for name in named}
+        backbone = network.backbone
+        views = network.settings.images * (1 + backbone.mirror) * (1 + backbone.both_polarities)
+        owners = {name.rpartition(".")[0].removesuffix(".weight") for name in named}
         self._views = {
             network.get_submodule(path): views if path.startswith("images.") else 1
             for path in owners

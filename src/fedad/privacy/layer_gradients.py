@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedad.models.heads import LinearPerImage
+
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm)
 # Gram matrices lose a small sum of large terms to rounding. This much of the terms is added back.
@@ -53,7 +55,7 @@ class Factored:
 def is_supported(layer: Any) -> bool:
     if type(layer) in _CONVOLUTIONS:
         return layer.groups == 1 and layer.padding_mode == "zeros" and type(layer.padding) is tuple
-    return type(layer) in (nn.Linear, *_NORMS)
+    return type(layer) in (nn.Linear, LinearPerImage, *_NORMS)
 
 
 def flatten(tensor: Tensor) -> Tensor:
@@ -81,6 +83,12 @@ def of_layer(
             values = values.unflatten(0, (views, people, -1)).transpose(0, 1)
         return values.reshape(people, -1, width)
 
+    if isinstance(layer, LinearPerImage):
+        outputs = by_person(outputs, outputs.shape[1])
+        yield layer.bias, Formed(outputs.sum(dim=1))
+        for own, part in zip(layer.weight, inputs.chunk(len(layer.weight), dim=1), strict=True):
+            yield own, Factored(by_person(part, part.shape[1]), outputs)
+        return
     weight, bias, width = layer.weight, layer.bias, layer.weight.numel()
     channels_first = not isinstance(layer, nn.Linear | nn.LayerNorm)
     is_norm = isinstance(layer, _NORMS)

@@ -153,7 +153,9 @@ class PrivateSite(Site):
         for some in np.array_split(pictured, len(pictured) * features[0].size // 2**22 + 1):
             samples = torch.from_numpy(features[rows[some]]).flatten(0, 1)
             weights = shares[some].repeat(slices) / slices
-            total += mechanism.sum_over_people(centering.rows(samples, center, scale), weights)
+            present = torch.from_numpy(self.inputs.arrays.present[rows[some]].repeat(slices, 0))
+            found = centering.rows(samples, present, center, scale)
+            total += mechanism.sum_over_people(found, weights)
         return total
 
     def _train(self, request: requests.Train, tensors: Tensors) -> Sums:
@@ -205,7 +207,7 @@ def _require_separate_samples(model: SplitModel) -> None:
     """Frozen features and predictions are computed in batches of several people."""
     network = model.network.eval()
     generator = torch.Generator().manual_seed(0)
-    images = torch.rand(3, *network.settings.image_shape, generator=generator)
+    images = torch.rand(3, *network.settings.sample_shape, generator=generator)
     images[2] = images[2] ** 4
     images = images.to(network.head.center.device)
     first, again = (network.image_signals({"image": images[[0, n]]})["features"][0] for n in (1, 2))

@@ -120,7 +120,7 @@ class RidgeSums:
         if self.features is not None:
             features = torch.from_numpy(self.features[rows]).flatten(0, 1).double()
             blocks["image"] = head.standardized(
-                features, self._per_sample(self.arrays.present[rows])
+                features, self.per_sample(self.arrays.present[rows])
             )
         if table is not None:
             assert self.arrays.table is not None
