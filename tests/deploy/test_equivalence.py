@@ -181,4 +181,9 @@ def test_a_search_is_tested_later_without_training(
     assert list(fedad.report(run).tables) == ["search-ranking"]
     tested = consortium.run(*settings)
     assert f"Resuming after round {run.result['rounds']}." in capsys.readouterr().out
-    assert_same_run(tested, hospitals.simulate(tmp_path / "simulated", *settings), tmp_path)
+    simulated = hospitals.simulate(tmp_path / "simulated", *settings)
+    assert_same_run(tested, simulated, tmp_path)
+    pooled = {f"data.{key}": simulated.config["data"][key] for key in ("table", "root")}
+    scored = fedad.evaluate(tested, data="table", output_dir=tmp_path / "scored", **pooled)
+    assert scored.result["scans"] == len(simulated.cohort)
+    assert "list of people stayed at its sites" in capsys.readouterr().out

@@ -45,6 +45,31 @@ def test_it_repeats_the_scores_of_a_runs_own_test_people(train, evaluate, settin
     assert found.result["evaluation"]["left_out"] == (run.cohort["role"] != "test").sum()
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        ("task=regression", "data.columns.label=age", "data.features=[sex]"),
+        (
+            "task=survival",
+            "data.columns.time=age",
+            "data.relabel=[AD=1,CN=0]",
+            "data.features=[sex]",
+        ),
+    ],
+)
+def test_other_tasks_are_searched_and_evaluated(train, evaluate, tmp_path, task):
+    (run,) = fedad.test(train("mlp", *task, "search=true", f"output_dir={tmp_path / 'runs'}"))
+    found = evaluate(run, *(word for word in task if word.startswith("data.relabel")))
+    pd.testing.assert_frame_equal(found.predictions, run.predictions, atol=1e-5)
+    assert found.result["test"] == pytest.approx(run.result["test"], abs=1e-3)
+    assert {"evaluation-scores", "search-ranking"} <= fedad.report(tmp_path).tables.keys()
+
+
+def test_a_table_model_needs_no_image_column(train, evaluate):
+    found = evaluate(train("mlp"), change=lambda table: strangers(table).drop(columns="image"))
+    assert found.result["people"] == 40
+
+
 def test_people_are_known_by_an_identical_image(train, evaluate):
     run = train("mlp")
     found = evaluate(run, change=lambda table: table.assign(subject="X" + table["subject"]))

@@ -51,9 +51,9 @@ def evaluate(
     )
     if not typed & CHOOSE_SOURCE:
         plugins.require_allowed({"data": msgspec.to_builtins(config.data)}, allow)
-    if "output_dir" not in typed:
-        raise ConfigError("Name a folder for the result, as in output_dir=evaluations/hospital_c.")
-    output = _check_output(Path(config.output_dir))
+    source = Path(config.data.table or config.data.root or config.data.name).name
+    usual = Path("evaluations", f"{folders[0].resolve().name}-on-{Path(source).stem}")
+    output = _check_output(Path(config.output_dir) if "output_dir" in typed else usual)
 
     def open_model(run: Run, owner: str | None) -> TrainedModel:
         return TrainedModel.open(run, owner, config.device, allow)
@@ -86,7 +86,7 @@ def evaluate(
         "evaluation": {
             "runs": [run.path.resolve().name for run in runs],
             "client": client,
-            "source": Path(config.data.table or config.data.root or config.data.name).name,
+            "source": source,
             "left_out": left_out,
             "partly_met": partly_met,
             "known": all(own.complete for own in met),
@@ -124,10 +124,11 @@ def _members(folders: Sequence[Path]) -> list[Run]:
         for run in others:
             theirs = described(run)
             if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+                advice = ", trained with one horizon=TIME" if keys == ["horizon"] else ""
                 raise ConfigError(
                     "The runs of an ensemble may differ only in seed, fold and test_site, but "
                     f"{first.path.name} and {run.path.name} differ in {', '.join(keys)}. "
-                    "Name the runs of one configuration."
+                    f"Name the runs of one configuration{advice}."
                 )
     return runs
 

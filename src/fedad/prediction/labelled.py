@@ -4,21 +4,22 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pandas as pd
 
 from fedad.config import Config
-from fedad.config.data import Data
+from fedad.config.data import Columns, Data
 from fedad.config.reuse import CHOOSE_SOURCE
-from fedad.data import cells, sources
+from fedad.data import cells, sources, tables
 from fedad.data import dataset as datasets
 from fedad.data.cohort import Cohort
 from fedad.data.feature_columns import CHOOSE_FEATURES, matches
 from fedad.data.features import Category, TableEncoder
 from fedad.data.manifest import Manifest
+from fedad.data.sources.assemble import UNUSED_SPLIT
 from fedad.data.splitting import subset
 from fedad.data.train_overlap import Met
 from fedad.errors import ConfigError, DataError
@@ -27,6 +28,7 @@ from fedad.prediction.cases import unseen_categories
 from fedad.results.run import Run
 
 _NO_CLASS = "No row has one of the model's classes (data.relabel renames labels)"
+_USUAL = Columns("image", "label", "subject", "site")
 _OTHER_LABEL = re.compile(r"the label '(.*)' is not in data\.classes")
 
 
@@ -42,7 +44,9 @@ def read(
 ) -> Manifest:
     """Read `config.data` with the model's classes and features. The user gave the `typed` keys."""
     classes = tuple(run.result["classes"]) if config.task == "classification" else ()
-    data = _for_model(config.data, typed, run.settings().data, classes, encoder)
+    trained = run.settings().data
+    data = msgspec.structs.replace(config.data, columns=_columns(config, typed, trained.columns))
+    data = _for_model(data, typed, trained, classes, encoder)
     try:
         manifest = sources.read(data, task=config.task, features=bool(encoder), partial=True)
     except DataError as error:
@@ -74,7 +78,8 @@ def read(
         spelled = {cells.fold(name): name for name in classes}
         rows = manifest.rows.assign(label=manifest.rows["label"].map(cells.fold).map(spelled))
         manifest = replace(manifest, rows=rows, classes=classes)
-    return replace(manifest, notes=(*manifest.notes, *_new_categories(manifest, data, encoder)))
+    notes = [note for note in manifest.notes if UNUSED_SPLIT not in note]  # nothing is split here
+    return replace(manifest, notes=(*notes, *_new_categories(manifest, data, encoder)))
 
 
 def unmet(manifest: Manifest, config: Config, met: Sequence[Met]) -> Unmet:
@@ -117,6 +122,33 @@ def _decode(manifest: Manifest, rows: np.ndarray, config: Config, total: int) ->
     return datasets.build(subset(manifest, rows), config, all_tested)
 
 
+def _columns(config: Config, typed: Collection[str], trained: Columns) -> Columns:
+    """The typed names of columns. As in `predict`, a table's others are the run's or the usual."""
+    data, names = config.data, dict[str, Any]()
+    if not CHOOSE_SOURCE.intersection(typed):
+        names["role"] = None  # the run's own split, which another table need not have
+    if data.name == "table" and data.table and "experiment" not in typed:
+        expected = [*data.column_names, *filter(None, trained.images), trained.label]
+        table = tables.read_table(Path(data.table), expected)
+        for job in ("subject", "site", "label", "time"):
+            name = getattr(trained, job)
+            names[job] = name if name and name in table else getattr(_USUAL, job)
+        own = len(trained.images) > 1 or trained.images[0] in table
+        usual = "image" if config.backbone.networks or "image" in table else None
+        names["image"] = trained.image if own and trained.image else usual
+    # Any number would pass for the target, so only the user may name another column for it.
+    if config.task == "regression" and data.name != "folder":
+        names["label"] = trained.label
+    names = {job: name for job, name in names.items() if f"data.columns.{job}" not in typed}
+    columns = msgspec.structs.replace(data.columns, **names)
+    if config.backbone.networks and len(columns.images) != len(trained.images):
+        raise ConfigError(
+            f"The model reads the image columns {some(trained.images)}: name as many in "
+            "data.columns.image."
+        )
+    return columns
+
+
 def _for_model(
     data: Data,
     typed: Collection[str],
@@ -137,10 +169,6 @@ def _for_model(
             f"data.classes lists {some(foreign)}, and the model knows only {', '.join(classes)}."
         )
     chosen = data.classes if "data.classes" in typed else classes or None
-    if "data.columns.role" not in typed and not CHOOSE_SOURCE.intersection(typed):
-        data = msgspec.structs.replace(
-            data, columns=msgspec.structs.replace(data.columns, role=None)
-        )
     return msgspec.structs.replace(
         data,
         classes=chosen,

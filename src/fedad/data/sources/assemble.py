@@ -15,6 +15,8 @@ from fedad.data.tables import Table, column_key
 from fedad.errors import ConfigError
 from fedad.notes import Note, some
 
+UNUSED_SPLIT = "fedad makes its own split, by person."
+
 
 def assemble(
     listing: Listing, data: Data, task: Task, barred: Collection[str], partial: bool
@@ -112,7 +114,7 @@ def _unused_splits(splits: Collection[str], features: Collection[str], data: Dat
     columns = data.columns
     used = [*features, columns.label, columns.subject, columns.site, columns.role]
     keys = {column_key(name) for name in used if name}
-    advice = "fedad makes its own split, by person. To follow yours, add data.columns.role={}"
+    advice = UNUSED_SPLIT + " To follow yours, add data.columns.role={}"
     if columns.role:
         advice = f"the split follows '{columns.role}'"
     return [

@@ -54,10 +54,12 @@ class Search:
     def finding(self) -> str:
         best = self.ranked[0]
         end = "lowest" if self.select in self.scorer.lower_is_better else "highest"
+        if len(self.ranked) == 1:
+            return f"The {self.measure} is {number(best.validation(self.select))}."
         label = ", ".join(f"{key}={value}" for key, value in self._levels(best).items())
         return (
             f"The {end} {self.measure} is {number(best.validation(self.select))}, with "
-            f"{label or 'the only configuration'}. As the best of those tried, it is optimistic."
+            f"{label}. As the best of those tried, it is optimistic."
         )
 
     def table(self) -> ReportTable:
@@ -82,12 +84,12 @@ class Search:
 
     @cached_property
     def _varied(self) -> dict[str, list[Hashable]]:
-        """Each setting that differs, with its values. One that only follows another is left out."""
+        """Each setting that differs, with its values. Those of a backbone's preset are left out."""
         every = [one.settings for one in self.ranked]
         values = {key: [own.get(key) for own in every] for own in every for key in own}
         independent, linked = factors.find(every)
-        # Among settings drawn from intervals, each seems to decide all the others.
-        drawn = [k for k, leader in linked.items() if len(set(values[leader])) == len(every) > 2]
+        # Among a few trials, one setting can seem to decide another by chance.
+        drawn = [key for key, leader in linked.items() if not _is_preset_of(key, leader)]
         return {key: values[key] for key in dict.fromkeys([*independent, *drawn])}
 
     def _levels(self, one: Candidate) -> Settings:
@@ -105,6 +107,11 @@ class Search:
         comparable.append(one.settings["lost sites"] == "none")
         measures = [sign * one.validation(self.select), -one.validation("loss")]
         return tuple(np.nan_to_num([*comparable, *measures], nan=-np.inf).tolist())
+
+
+def _is_preset_of(key: str, leader: str) -> bool:
+    """Whether choosing `leader`, such as backbone.name, brings `key` with it."""
+    return key in HASHED or (leader == "backbone.name" and key.startswith("backbone."))
 
 
 def searches(runs: Iterable[Run], select: str | None = None) -> list[Search]:
