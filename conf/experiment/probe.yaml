@@ -11,3 +11,8 @@ backbone:
   table:
     hidden: []
   fusion: sum
+# For fine-tuning from the fit, with another agg: noise, zooms and large steps would undo it.
+augment:
+  enabled: false
+_lr:
+  adam: {network: 1e-5}

@@ -101,7 +101,8 @@ class Network(nn.Module):
     @property
     def cuts(self) -> tuple[str, ...]:
         """The stages after which every trunk can be cut."""
-        return tuple(s for s in STAGES if all(s in t.stages.widths for t in self.trunks.values()))
+        stages = STAGES if self.backbone.frozen == STAGES else self.used_parts[: len(STAGES)]
+        return tuple(s for s in stages if all(s in t.stages.widths for t in self.trunks.values()))
 
     def require_cut(self, split: str) -> None:
         for name, trunk in self.trunks.items() if split != "none" else ():
