@@ -236,7 +236,7 @@ def test_an_array_is_a_list():
         ("seed=range(0)", "has no values"),
         ("seed=range(0,3,0)", "cannot be 0"),
         ("lr=range(0.1,0.3,0.0)", "cannot be 0"),
-        ("lr=interval(0,1)", "takes lists"),
+        ("lr=interval(0,1)", "hydra/sweeper=optuna"),
         ("experiment=null,grid", "only value of experiment"),
     ],
 )
