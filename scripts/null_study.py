@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--cohorts", type=int, default=12, help="for each partition and design")
+    parser.add_argument("--cohorts", type=int, default=10, help="for each partition and design")
     parser.add_argument("--signal", type=float, default=0, help="in standard deviations")
     arguments = parser.parse_args()
 

@@ -78,6 +78,22 @@ def test_a_run_that_was_not_told_the_sites_is_judged_within_them_too(write):
     assert not any(claim in report(write.folder).summary for claim in ("is above", "better"))
 
 
+@pytest.mark.parametrize("setting", ["federated", "isolated"])
+def test_only_a_clients_own_model_is_judged_within_clients(write, setting):
+    run = write(setting=setting, partition={"name": "dirichlet", "alpha": 0.5}, sites=[""])
+    assert run.result["within"]["by"] == {"federated": "", "isolated": "client"}[setting]
+    assert "Client only" in describe(run)
+    assert "client-only baseline" in report(write.folder).summary
+
+
+def test_signal_in_a_configuration_that_was_not_chosen_is_named(write):
+    write(agg=FEDBN, validation=0.9, **SITE_PRIOR)
+    write(**SITE_PRIOR | {"skill": 3})
+    lines = report(write.folder).summary.splitlines()
+    assert "not clearly above chance" in lines[1]
+    assert "Not chosen: FedAvg" in lines[2] and "is above chance" in lines[2]
+
+
 def test_sites_of_one_class_each_cannot_be_judged(write):
     run = write(**SITE_PRIOR | {"skew": 1})
     for text in (describe(run), report(write.folder).summary):

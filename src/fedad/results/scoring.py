@@ -81,9 +81,11 @@ def place_baselines(
 
 
 def client_matters(folder: Path, config: Mapping[str, Any], result: Mapping[str, Any]) -> bool:
-    """Whether knowing a person's client could help a run's model to guess the label."""
-    # A run stores the models that clients have to themselves under clients/.
-    stored = [*result.get("files", ()), *(f"{path.name}/" for path in folder.glob("clients"))]
-    personal = any(name.startswith("clients/") for name in stored)
-    personal = personal or config["setting"] == "isolated" or config["agg"]["name"] == "fedbn"
-    return personal or config["partition"]["name"] != "iid"
+    """Whether clients are tested with models of their own, which know their mix of labels.
+
+    A shared model cannot tell a client from the input, unless the client is a site.
+    """
+    stored = [*result.get("files", ()), *(path.name for path in folder.iterdir())]
+    if "model.safetensors" not in stored and config["agg"]["name"] == "fedbn":
+        return True  # the models were deleted, so assume that FedBN had layers to keep apart
+    return config["setting"] == "isolated" or any(name.startswith("clients") for name in stored)

@@ -29,8 +29,10 @@ def describe(run: Run) -> str:
         score = f"Validation {scorer.noun(select)}: {number(run.validation_score(select))}."
         until = "it is submitted without search=true" if result.get("deployed") else "`fedad test`"
         return "\n".join([f"{score} The test people are left aside until {until}.", *remarks])
+    skewed = "client" in result.get("within", {}).get("by", "")
+    skewed = skewed or run.config.get("partition", {}).get("name") != "iid"
     blocks = [
-        [_heading(result), *_overall(scorer, result)],
+        [_heading(result), *_overall(scorer, result, skewed)],
         _breakdown("Class", result.get("per_class", {}), {name: NAMES[name] for name in RATES[:3]}),
         _places(scorer, result),
         [*_verdict(scorer, result), *remarks],
@@ -61,10 +63,10 @@ def _decision(result: Result) -> list[str]:
     return lines
 
 
-def _overall(scorer: Scorer, result: Result) -> list[str]:
+def _overall(scorer: Scorer, result: Result, skewed: bool) -> list[str]:
     constant = f"Always {result['majority']}" if result.get("majority") else scorer.baseline_title
     baselines = {constant: result["baseline"], "Site only": result.get("site_baseline")}
-    if "client" in result.get("within", {}).get("by", ""):
+    if skewed and result.get("client_baseline") != result.get("site_baseline"):
         baselines["Client only"] = result.get("client_baseline")
     shown = {title: scores for title, scores in baselines.items() if scores}
     interval = " [95 % interval]" if any(result["intervals"].values()) else ""

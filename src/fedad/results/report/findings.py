@@ -35,11 +35,24 @@ def headline(study: Study, analysis: Analysis) -> str:
         score = Estimate.of(one.main, scorer.headline)
         sentences.append(f"Test {scorer.noun(scorer.headline)} is {score}.")
     if judged:
-        within = str(Estimate.of(one.within, name))
-        chance, strata = scorer.chance[name], one.strata_name
-        sentences.append(wording.verdict(scorer.noun(name), within, chance, strata, above))
+        sentences.append(_verdict(study, one, above))
     sentences += [f"It {warning}." for warning in scorer.warnings(one.main.scores)]
     return " ".join(sentences)
+
+
+def runner_up(study: Study) -> str:
+    """Where the chosen configuration is not clearly above chance, the first by rank that is."""
+    if not above_chance(study, study.choose().within):
+        for one in sorted(study.configurations, key=study.rank, reverse=True):
+            if above_chance(study, one.within):
+                return f"Not chosen: {study.described(one)}. {_verdict(study, one, True)}"
+    return ""
+
+
+def _verdict(study: Study, one: Configuration, above: bool) -> str:
+    scorer, name = study.scorer, study.scorer.tested[0]
+    score = str(Estimate.of(one.within, name))
+    return wording.verdict(scorer.noun(name), score, scorer.chance[name], one.strata_name, above)
 
 
 def baselines(study: Study) -> str:

@@ -109,7 +109,8 @@ class ScoredRun:
                 if "within" not in run.result:  # a run of format 1
                     training = cohort[cohort["role"] == "train"]
                     baselines = {**place_baselines(scorer, table, training)}
-        if not by_client or baselines.get("client") == baselines.get("site"):
+        skewed = by_client or own["partition.name"] != "iid"
+        if not skewed or baselines.get("client") == baselines.get("site"):
             baselines.pop("client", None)
         with reading("history.csv"):
             histories = _histories(run.history, scorer)
