@@ -1,4 +1,4 @@
-"""The cost of secure aggregation: `python -m benchmarks.masking`, with the `bench` extra.
+"""The cost of secure aggregation: `python -m benchmarks.masking` (extra: `bench-masking`).
 
 It sums six sites' updates under fedad's masks and under FLARE's homomorphic encryption, then
 compares the masks with one round of ResNet-18 on synthetic scans. Times are CPU seconds on one
@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tenseal
@@ -20,6 +21,7 @@ import fedad
 from fedad.deploy.kit import Kit, certified_name
 from fedad.deploy.masking import MaskedSum, Masker, layout_of
 from fedad.deploy.provision import provision
+from fedad.training.driver import Driver, State
 
 SITES = [f"s{number}" for number in range(6)]
 ROUND = (
@@ -86,6 +88,21 @@ def measure(total: Callable[[], Summed], updates: Sequence[Update]) -> tuple[flo
     return min(seconds), size, float(np.max(errors))
 
 
+def second_round(folder: str) -> tuple[float, int]:
+    """The CPU seconds of a simulated round after one to warm up, and its training scans."""
+    seconds, advance = [], Driver.advance
+
+    def timed(driver: Driver, state: State) -> State:
+        started = time.process_time()
+        state = advance(driver, state)
+        seconds.append(time.process_time() - started)
+        return state
+
+    with mock.patch.object(Driver, "advance", timed):
+        run = fedad.train(*ROUND, output_dir=folder)
+    return seconds[-1], (run.cohort["role"] == "train").sum()
+
+
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -93,9 +110,7 @@ def main() -> None:
         provision(kits, "localhost", 8002, SITES)
         updates = [{"weights": torch.randn(1_000_000) / 20} for _ in SITES]
         ours, theirs = measure(masked(kits, updates), updates), measure(encrypted(updates), updates)
-        run = fedad.train(*ROUND, output_dir=scratch)
-        one_round = run.history["seconds"].iloc[-1]
-        scans = (run.cohort["role"] == "train").sum()
+        one_round, scans = second_round(scratch)
         updates = [timm.create_model("resnet18", num_classes=3).state_dict() for _ in SITES]
         added, _, _ = measure(masked(kits, updates), updates)
 

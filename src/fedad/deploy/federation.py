@@ -33,9 +33,10 @@ from fedad.results import summed
 from fedad.results.recorder import Recorder
 from fedad.results.run import Run
 from fedad.seeds import digest
+from fedad.training.aggregator import overrides
 from fedad.training.driver import Driver, State
 from fedad.training.hardware import Hardware
-from fedad.training.recipe import Recipe
+from fedad.training.recipe import Recipe, build_aggregator
 from fedad.training.requests import Evaluate
 from fedad.training.sums import from_numbers
 from fedad.training.table_sums import Vocabulary
@@ -45,6 +46,7 @@ class Deployment:
     """The `Federation` of sites on other machines, which `channels` reach."""
 
     self_contained = True  # the run's folder is sent to another machine
+    folder: Path  # known once the sites have described their data
 
     def __init__(
         self, job: DeployedJob, machine: MachineSettings, channels: Mapping[str, m.Channel]
@@ -122,7 +124,7 @@ class Deployment:
         classes = self._classes() if config.task == "classification" else ()
         self.objective = objective_for(config.task, classes, config.horizon)
         counts = sites.total(m.Load(classes, precision))
-        self._counts = {name: t.round().long().tolist() for name, t in counts.items()}
+        self._counts: dict[str, Any] = {n: t.round().long().tolist() for n, t in counts.items()}
         self._hashes = sites.names("hashes")
         if problems := list(self._problems(max(offer.min_people for offer in offers.values()))):
             raise DataError.listing("The sites' data cannot be used together", problems)
@@ -141,7 +143,8 @@ class Deployment:
 
     def _categories(self) -> Vocabulary:
         """Each site lists every column with its position, and with each of its categories."""
-        positions, levels = defaultdict(list), defaultdict(list)
+        positions: dict[str, list[int]] = defaultdict(list)
+        levels: dict[str, list[str]] = defaultdict(list)
         for entry, sites in self.sites.names("categories").items():
             name, detail = json.loads(entry)
             if isinstance(detail, int):
@@ -205,6 +208,7 @@ class Deployment:
             **({"warm_start": {"people": 0, "known": False}} if from_file else {}),
             "deployed": True,
             "masked": self.job.masked,
+            "personal": overrides(build_aggregator(self.config.agg), "personal"),
             "identity": provenance.run_identity(self.config, self._key(), len(self.clients)),
             "device": self._devices,
             "synthetic": self.config.data.name == "demo",
@@ -222,7 +226,8 @@ class Deployment:
         }
 
     def backends(self, recipe: Recipe, hardware: Hardware) -> Iterator[tuple[None, RemoteBackend]]:
-        self.sites.total(m.Open(self.folder.name, self._continues and self._continues.name))
+        earlier = self._continues.name if self._continues else None
+        self.sites.total(m.Open(self.folder.name, earlier))
         states = self.folder / "checkpoints"
         self.backend = RemoteBackend(self.sites, self._vocabulary, recipe, hardware, states)
         yield None, self.backend

@@ -66,7 +66,8 @@ class MachineSettings(Struct, frozen=True):
     @classmethod
     def of(cls, config: Config, consent: Consent) -> Self:
         own = {key: getattr(config, key) for key in (*_MACHINE_KEYS, *_SITE_KEYS)}
-        return cls(**own | {"output_dir": str(Path(config.output_dir).absolute())}, consent=consent)
+        own["output_dir"] = str(Path(config.output_dir).absolute())
+        return cls(**own, consent=consent)
 
     @classmethod
     def typed(cls, overrides: Sequence[str], consent: Consent, *, site: bool) -> Self:

@@ -71,5 +71,5 @@ def _read(table: np.ndarray) -> Counter[str] | None:
             if np.array_equal(cell, sites * entry):
                 names[padded.rstrip(b"\0")[:-1].decode(errors="replace")] = sites
                 table[range(_ROWS), places] -= sites * entry
-                pending += enumerate(places.tolist())
+                pending += np.c_[range(_ROWS), places].tolist()
     return None if table.any() else names

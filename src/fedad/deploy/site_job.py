@@ -25,7 +25,7 @@ from fedad.models import model_io
 from fedad.models.network import Network
 from fedad.models.settings import without_weights
 from fedad.models.split import SplitModel
-from fedad.models.tensors import Tensors, prefixed
+from fedad.models.tensors import Tensors
 from fedad.notes import Note
 from fedad.results import scoring, summed
 from fedad.results.recorder import write_table
@@ -37,6 +37,8 @@ from fedad.training.site import ClientRows, Site
 from fedad.training.sums import Sums, from_numbers
 
 SET_NAMES = {"val": "validation", "test": "test"}
+_FIGURE = re.compile(r"(?<![\w.])\d[\d,]*(\.\d+)?\b")
+_BRACKETED_FIGURE = re.compile(r" \([^()]*\d\)")
 
 
 class SiteJob:
@@ -143,8 +145,8 @@ class SiteJob:
             "people": sum(people.values()),
             "scans": len(dataset.fingerprints),
             "classes": [(labels == name).sum() for name in dataset.manifest.classes],
-            **prefixed("people/", reported),
-            **prefixed("sites/", {role: count > 0 for role, count in reported.items()}),
+            **{f"people/{role}": count for role, count in reported.items()},
+            **{f"sites/{role}": count > 0 for role, count in reported.items()},
         }
         return from_numbers(counts)
 
@@ -181,7 +183,7 @@ class SiteJob:
             yield Note(f"At {where}: it has its own {' and '.join(keys)}.", important=True)
         for note in self.dataset.notes:
             if isinstance(note, Note) and note.important:
-                text = re.sub(r"(?<![\w.])\d[\d,]*(\.\d+)?\b", "#", note.text).removesuffix(".")
+                text = _FIGURE.sub("#", _BRACKETED_FIGURE.sub("", note.text)).removesuffix(".")
                 yield Note(f"At {where}: {text}.", important=True)
 
     def _unless_withheld(self, what: object, sums: Sums) -> Sums:

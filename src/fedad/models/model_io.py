@@ -172,4 +172,7 @@ def _find(folder: Path, client: str | None) -> Path:
         raise ConfigError(f"{folder} has a model per client: name one of {', '.join(owners)}")
     if client is None:
         raise DataError(f"{folder} holds no trained model: is it a finished run?")
-    raise ConfigError(f"{folder} has one model for all clients, and none of {client}'s own")
+    raise ConfigError(
+        f"{folder} has one model for all clients, and none of {client}'s own. A deployed site "
+        "keeps its own in RUN-at-SITE/clients: copy that folder here."
+    )

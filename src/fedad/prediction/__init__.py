@@ -115,7 +115,7 @@ def _notes(run: Run, client: str | None, table: pd.DataFrame, complete: bool) ->
         f"Cannot tell if the model was trained on the people in {unknown}: {why}.": unknown,
         f"Inputs are missing in {incomplete}: see missing.": incomplete,
         "This is the average of the clients' models. For a client's own, add --client NAME.": (
-            client is None and (run.path / "clients").is_dir()
+            client is None and (run.result.get("personal") or (run.path / "clients").is_dir())
         ),
         "The model was trained on synthetic data: its predictions say nothing about real people.": (
             run.result["synthetic"]

@@ -131,6 +131,7 @@ class Result(Assessment, Outcome, total=False):
     search: bool  # such a run has no `test` until `fedad test`
     evaluation: Evaluation  # such a folder holds no model
     privacy: PrivacyFacts
+    personal: bool  # whether clients have models of their own
     deployed: bool
     masked: bool  # whether the server saw only sums over the sites
     absent: dict[str, list[int]]

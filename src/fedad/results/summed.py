@@ -61,9 +61,10 @@ def site_sums(
         side = (labels == code).astype(int)
         np.add.at(outranked[place], side, given["ranks"][place, side, bins[place], None] * weights)
     errors = ((probabilities - np.eye(classes)[labels]) ** 2).sum(axis=1)
-    guess = given["majority"]
+    guess = int(given["majority"])
     if len(training):
-        guess = scorer.constant_output(training.drop_duplicates(["subject", "label"])).argmax()
+        shares = scorer.constant_output(training.drop_duplicates(["subject", "label"]))
+        guess = int(shares.argmax())
     return {
         "people": np.array([len(people), len(people) > 0]),
         "scans_of_person": np.bincount(labels, np.bincount(person)[person], minlength=classes),
