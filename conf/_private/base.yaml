@@ -17,7 +17,7 @@ backbone:
 rounds: 30
 optimizer: sgd
 _lr:
-  sgd: {network: 1.0, table_branch: null, table_only: 1.0}
+  sgd: {network: 0.3, table_branch: null, table_only: 0.3}
   adam: {network: 0.01, table_branch: null, table_only: 0.01}
 schedule: cosine
 weight_decay: 0.0

@@ -43,6 +43,7 @@ __all__ = [
     "Run",
     "ServerContext",
     "audit_leakage",
+    "audit_membership",
     "audit_privacy",
     "cuts",
     "evaluate",
@@ -225,6 +226,25 @@ def audit_privacy(
     from fedad.audit.privacy import audit
 
     return audit(finished, config, steps, client, _path(output), allow)
+
+
+def audit_membership(
+    run: str | PathLike[str],
+    *overrides: str,
+    client: str | None = None,
+    output: str | PathLike[str] | None = None,
+    allow: Collection[object] = (),
+    **settings: object,
+) -> Findings:
+    """How well a finished run's model tells its training people from others."""
+    from fedad.audit import reopen
+    from fedad.results.run import Run
+
+    finished = Run.open(run)
+    config = reopen.settings(finished, overrides, settings)
+    from fedad.audit.membership import audit
+
+    return audit(finished, config, client, _path(output), allow)
 
 
 def audit_leakage(*overrides: str, **settings: object) -> Findings:

@@ -134,6 +134,8 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
         outcome |= driver.objective.facts()
+        if isinstance(driver, privacy.PrivateDriver):
+            outcome["privacy"] = driver.facts()
         federation.finish(recorder, outcome | {"seconds": provenance.seconds(started, history)})
         if not config.search:  # otherwise `fedad test` goes on from the checkpoints
             continuation.end()
@@ -168,7 +170,8 @@ def _announcement(config: Config, facts: Facts, clients: int) -> str:
     data = facts["data"]
     scans = "synthetic scans" if facts["synthetic"] else "scans"
     how = config.agg["name"] if config.setting == "federated" else config.setting
+    size = f"{data['scans']} {scans} of {data['people']} people"
     return (
-        f"Training {config.backbone.name} ({how}, {clients} clients) on {data['scans']} {scans} "
-        f"of {data['people']} people, with {facts['device']} in {facts['precision']}."
+        f"Training {config.backbone.name} ({how}, {clients} clients) on "
+        f"{size if data['scans'] else scans}, with {facts['device']} in {facts['precision']}."
     )

@@ -20,7 +20,7 @@ COMMANDS = {
     "predict": ("RUN FILE ...", "class probabilities for new scans"),
     "export": ("RUN DIR", "a copy of a run that needs no other file"),
     "cuts": ("[key=value ...]", "what each split point costs the client"),
-    "audit": ("leakage|privacy ...", "how far a result, or a split point, can be trusted"),
+    "audit": ("leakage|privacy|membership ...", "how far a result, a cut or a model is safe"),
     "deploy": ("...", "the same experiment on separate sites"),
 }
 

@@ -1,4 +1,4 @@
-"""`fedad audit`: how far a result, or a split point, can be trusted."""
+"""`fedad audit`: how far a result, a split point or a model can be trusted."""
 
 import argparse
 from functools import partial
@@ -23,6 +23,14 @@ device.
 example:
   fedad audit privacy runs/demo-resnet18-fedavg-c3-b16-s0-0123456789"""
 
+_MEMBERSHIP = """\
+Try to tell a finished run's training people from its other people, by the model's loss on their
+scans. Reports the true-positive rate at low false-positive rates. Needs the run's data. The only
+settings are data.root and data.table, if the data has moved, cache_dir and device.
+
+example:
+  fedad audit membership runs/demo-resnet18-fedavg-c3-b16-s0-0123456789"""
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="fedad audit", allow_abbrev=False)
@@ -42,7 +50,12 @@ def main(argv: list[str]) -> int:
         usage="%(prog)s RUN [key=value ...] [options]",
         description=_PRIVACY,
     )
-    privacy.add_argument("run", metavar="RUN", help="a run's folder")
+    membership = add(
+        "membership",
+        help="how well a model's training people can be recognised",
+        usage="%(prog)s RUN [key=value ...] [options]",
+        description=_MEMBERSHIP,
+    )
     privacy.add_argument(
         "--steps",
         type=int,
@@ -50,19 +63,18 @@ def main(argv: list[str]) -> int:
         metavar="N",
         help="of each decoder's training (default: %(default)s)",
     )
-    privacy.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
-    privacy.add_argument("--output", metavar="DIR", help="where to write (default: RUN/privacy)")
-    add_allow(privacy)
+    for name, one in (("privacy", privacy), ("membership", membership)):
+        one.add_argument("run", metavar="RUN", help="a run's folder")
+        one.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
+        one.add_argument("--output", metavar="DIR", help=f"where to write (default: RUN/{name})")
+        add_allow(one)
     options, overrides = parser.parse_known_args(argv)
     if options.audit == "leakage":
         fedad.audit_leakage(*overrides)
+        return 0
+    shared = {"client": options.client, "output": options.output, "allow": options.allow}
+    if options.audit == "privacy":
+        fedad.audit_privacy(options.run, *overrides, steps=options.steps, **shared)
     else:
-        fedad.audit_privacy(
-            options.run,
-            *overrides,
-            steps=options.steps,
-            client=options.client,
-            output=options.output,
-            allow=options.allow,
-        )
+        fedad.audit_membership(options.run, *overrides, **shared)
     return 0

@@ -69,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--sum-with", type=_names, metavar="A,B", help=about)
     add("--allow-cut", choices=STAGES, help="send activations from this stage or a later one")
     add("--allow-labels", action="store_true", help="send labels too, for u_shaped=false")
+    about = "run only private jobs, whose epsilons may add up to this over the site's lifetime"
+    add("--budget", type=float, metavar="EPSILON", help=about)
+    about = "the same for delta (%(default)s)"
+    add("--budget-delta", type=float, default=Consent().budget_delta, metavar="DELTA", help=about)
+    about = "the record of what jobs have cost (KIT-ledger.json, beside the kit)"
+    add("--ledger", type=user_path, metavar="FILE", help=about)
     add = parsers["submit"].add_argument
     add("--sites", type=_names, metavar="A,B", help="the sites that take part (all)")
     for name in ("server", "site"):
@@ -138,12 +144,17 @@ def _site(options: argparse.Namespace, overrides: list[str]) -> None:
         cut=options.allow_cut,
         labels=options.allow_labels,
         min_people=options.min_people,
+        budget=options.budget,
+        budget_delta=options.budget_delta,
+        ledger=str(options.ledger.absolute()) if options.ledger else f"{kit.path}-ledger.json",
     )
     machine = MachineSettings.typed(overrides, consent, site=True)
     process = kit.prepare(machine)
     rows = site_data.read(machine.data, name, machine.task).rows
     scans = "synthetic scans" if machine.data.name == "demo" else "scans"
     say(f"Site {name} has {len(rows)} {scans} of {rows['subject'].nunique()} people.")
+    if options.budget:
+        say(f"It has spent epsilon {machine.ledger.spent()[0]:g} of {options.budget:g}.")
     kit.await_server(math.inf)
     _become(*process, f"Connected to {kit.address}, and waiting for jobs.")
 

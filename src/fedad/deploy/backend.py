@@ -10,7 +10,7 @@ from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
-from fedad.training.requests import AnyRequest, Build, Evaluate, Train
+from fedad.training.requests import AnyRequest, Build, Evaluate, Measure, Train
 from fedad.training.server_half import ServerHalf
 from fedad.training.sums import RunningSum, Sums
 from fedad.training.table_sums import Vocabulary
@@ -56,7 +56,8 @@ class RemoteBackend:
     def total(self, request: AnyRequest, tensors: Tensors) -> Sums:
         if not isinstance(request, Train | Evaluate):
             # The run goes on with the scaling that it began with, whoever is lost.
-            return self.sites.total(request, tensors, remember=type(request))
+            step = (request.release, request.step) if isinstance(request, Measure) else ()
+            return self.sites.total(request, tensors, remember=(type(request), step))
         self.sites.when = _step(request)
         if isinstance(request, Train) and self.lost.issuperset(request.seeds):
             raise RunError(

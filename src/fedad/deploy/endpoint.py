@@ -13,6 +13,7 @@ from fedad.deploy.job import Refusal
 from fedad.deploy.kit import Kit, certified_name
 from fedad.deploy.machine import MachineSettings
 from fedad.deploy.masking import Masker, MaskingError, layout_of
+from fedad.deploy.private_job import PrivateSiteJob
 from fedad.deploy.site_job import SiteJob
 from fedad.errors import FedadError
 from fedad.models.tensors import Tensors
@@ -88,7 +89,8 @@ class SiteEndpoint:
             terms = msgspec.json.encode(job)
             self.masker = Masker(certified_name(self.name), sites, self.kit.identity(), terms)
         say(" ".join([f"Site {self.name} joins a job.", *job.disclosures()]))
-        self.work = SiteJob(self.name, job, config, self.machine, self.server)
+        kind = SiteJob if config.privacy.epsilon is None else PrivateSiteJob
+        self.work = kind(self.name, job, config, self.machine, self.server)
         hardware, key = self.work.hardware, self.masker and self.masker.signed_key
         minimum = self.machine.consent.min_people
         return m.Offer(hardware.precision, hardware.name, minimum, key)  # type: ignore[arg-type]

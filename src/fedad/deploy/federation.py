@@ -158,6 +158,8 @@ class Deployment:
 
     def _problems(self, min_people: int) -> Iterator[str]:
         counts = self._counts
+        if not counts:  # a private site counts nothing exactly
+            return
         for name, count in zip(self.objective.facts()["classes"], counts["classes"], strict=False):
             if not count:
                 yield f"Nobody in training has the label {name}. Choose labels with data.classes"
@@ -212,14 +214,14 @@ class Deployment:
             "identity": provenance.run_identity(self.config, self._key(), len(self.clients)),
             "device": self._devices,
             "synthetic": self.config.data.name == "demo",
-            **({"majority": classes[np.argmax(counts["classes"])]} if classes else {}),
+            "majority": classes[np.argmax(counts["classes"])] if classes and counts else None,
             "data": {
                 "id": self._digest("rows"),
                 "test_id": digest(self._digest("test_id"), sorted(self.sites.lost)),
                 "key": self._key(),
                 "features": self._digest("features"),
-                "people": counts["people"],
-                "scans": counts["scans"],
+                "people": counts.get("people"),
+                "scans": counts.get("scans"),
             },
             "absent": {site: [] for site in self.sites.lost},
             "notes": sorted(notes),
@@ -238,7 +240,6 @@ class Deployment:
         if self.config.search:
             return {}
         driver.evaluate("val", best.weights, best.round)  # for each site's validation.csv
-        self.backend.total(Evaluate("test", best.round), prefixed("weights/", best.weights))
 
         def ask(step: str, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             total = self.sites.total(m.Score(step), from_numbers(given))
@@ -246,7 +247,11 @@ class Deployment:
 
         task = msgspec.to_builtins(driver.objective)
         facts = {"majority": self.facts().get("majority")}
-        self._scores = summed.score(task | facts, ask)
+        if self.config.privacy.epsilon is None:
+            self.backend.total(Evaluate("test", best.round), prefixed("weights/", best.weights))
+            self._scores = summed.score(task | facts, ask)
+        else:
+            self._scores = summed.noisy(task, driver.evaluate("test", best.weights, best.round))
         details = task | {"table": msgspec.to_builtins(driver.encoder)}
         saved = self.sites.ask(m.Save(details, facts), m.Saved, self.backend.personal_tensors())
         if own := {site: answer.scores for site, answer in saved.items() if answer.scores}:

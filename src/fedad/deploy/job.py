@@ -112,6 +112,11 @@ class DeployedJob(Struct, frozen=True):
         else:
             why = " and ".join(self.unmasked)
             yield f"Unmasked, because of {why}: the server sees each site's update and counts."
+        if (epsilon := config.privacy.epsilon) is not None:
+            yield (
+                f"Private: each site adds noise to all of those, for epsilon {epsilon:g} and "
+                f"delta {config.privacy.delta:g} a person."
+            )
         if config.test_site is not None:
             yield f"Site {config.test_site} only tests, so the test scores are its own."
         if config.split != "none":

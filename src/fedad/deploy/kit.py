@@ -82,7 +82,7 @@ class Kit:
     def prepare(self, machine: MachineSettings) -> tuple[list[str], dict[str, str]]:
         """Make the kit ready, and return the words and the environment of FLARE's process."""
         places = (machine.output_dir, machine.cache_dir, machine.data.root, machine.data.table)
-        for place in filter(None, (*places, machine.working_dir)):
+        for place in filter(None, (*places, machine.working_dir, machine.consent.ledger)):
             if Path(place).resolve().is_relative_to(self.path):
                 raise ConfigError(
                     f"{place} lies inside the kit, where FLARE reads and writes for the server. "

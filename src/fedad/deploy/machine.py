@@ -1,5 +1,6 @@
 """What each machine decides for itself, and what a site therefore refuses."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedad.config.backbone import Stage
 from fedad.config.data import Data, Task
 from fedad.data.feature_columns import is_pattern, matches
 from fedad.deploy.job import DeployedJob, Refusal
+from fedad.deploy.ledger import Ledger
 from fedad.errors import ConfigError
 
 # FLARE starts a process per job, which inherits these settings without the server seeing them.
@@ -37,6 +39,9 @@ class Consent(Struct, frozen=True):
         cut: The earliest stage whose activations may be sent.
         labels: Whether each scan's label may be sent across a cut.
         min_people: The fewest people that a summary may cover.
+        budget: The epsilon that all jobs together may cost. With one, only private jobs run.
+        budget_delta: The same for delta.
+        ledger: The file that records their cost. None is one in the site's `output_dir`.
     """
 
     modules: tuple[str, ...] = ()
@@ -45,10 +50,17 @@ class Consent(Struct, frozen=True):
     cut: Stage | None = None
     labels: bool = False
     min_people: int = 3
+    budget: float | None = None
+    budget_delta: float = 1e-4
+    ledger: str | None = None
 
     def __post_init__(self) -> None:
         if self.min_people < 1:
             raise ConfigError("--min-people must be 1 or more")
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise ConfigError("--budget must be a positive number")
+        if not 0 < self.budget_delta < 1:
+            raise ConfigError("--budget-delta must be between 0 and 1")
 
 
 class MachineSettings(Struct, frozen=True):
@@ -89,6 +101,12 @@ class MachineSettings(Struct, frozen=True):
         os.chdir(settings.working_dir)
         return settings
 
+    @property
+    def ledger(self) -> Ledger:
+        consent = self.consent
+        path = consent.ledger or Path(self.output_dir) / "privacy-ledger.json"
+        return Ledger(Path(path), consent.budget, consent.budget_delta)
+
     def place(self, config: Config) -> Config:
         """`config` with this machine's device and folders."""
         return replace(config, **{key: getattr(self, key) for key in _MACHINE_KEYS})
@@ -105,6 +123,8 @@ class MachineSettings(Struct, frozen=True):
         ]
         if config.task != self.task:
             objections.append(f"the site has task={self.task}, and the job task={config.task}")
+        if self.consent.budget is not None and config.privacy.epsilon is None:
+            objections.append("the site has a privacy budget, so a job needs privacy.epsilon")
         if objections:
             raise Refusal("; ".join(objections))
         data = replace(

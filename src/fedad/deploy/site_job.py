@@ -11,8 +11,10 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from fedad import privacy
 from fedad.config import Config
 from fedad.console import say
+from fedad.data.features import Summary
 from fedad.data.holdout import ROLES
 from fedad.deploy import messages as m
 from fedad.deploy import name_union, site_data
@@ -33,7 +35,7 @@ from fedad.seeds import digest
 from fedad.training import requests
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
-from fedad.training.site import ClientRows, Site
+from fedad.training.site import ClientRows
 from fedad.training.sums import Sums, from_numbers
 
 SET_NAMES = {"val": "validation", "test": "test"}
@@ -56,6 +58,7 @@ class SiteJob:
         self.config = replace(config, backbone=without_weights(config.backbone))
         self.hardware = Hardware.choose(config)
         self.names: dict[m.Topic, list[str]] = {"labels": []}
+        self.summaries: list[Summary] = []
         if config.task == "classification":
             # Without the job's classes, which could hide the rows that bear the site's name.
             own = replace(config.data, classes=machine.data.classes)
@@ -103,20 +106,24 @@ class SiteJob:
             return m.Saved()
         return m.Saved({key: scores[key] for key in ("people", "scans", "test", "intervals")})
 
-    def _load(self, request: m.Load) -> Sums:
-        job, minimum = self.job, self.machine.consent.min_people
+    def _read(self, request: m.Load) -> None:
+        job = self.job
         data = replace(job.config.data, classes=request.classes or None)
         # The classes pass the site's rules again, since they now come from the other sites too.
         agreed = replace(job, config=replace(job.config, data=data, precision=request.precision))
         config = self.machine.accept(agreed, self.name, job.sites)
         self.config = replace(config, backbone=self.config.backbone)
         self.hardware = Hardware.choose(self.config)
+        self.dataset = site_data.load(self.config, self.name)
+        for note in self.dataset.notes:
+            say(f"Site {self.name}: {note}")
+
+    def _load(self, request: m.Load) -> Sums:
         own = set(map(str.casefold, self.names["labels"]))
         if own and own.isdisjoint(map(str.casefold, request.classes)):
             raise Refusal("it has none of the labels in data.classes")
-        self.dataset = dataset = site_data.load(self.config, self.name)
-        for note in dataset.notes:
-            say(f"Site {self.name}: {note}")
+        self._read(request)
+        job, dataset, minimum = self.job, self.dataset, self.machine.consent.min_people
         self.rows = {role: dataset.cohort.indices(role) for role in ROLES}
         people = {role: site_data.count_people(dataset, rows) for role, rows in self.rows.items()}
         if self.name in job.trainers and people["train"] < minimum:
@@ -125,7 +132,7 @@ class SiteJob:
         self.withheld: set[object] = set()
         notes = [*self._withhold(people), *self._warnings()]
         self.names["notes"] = [json.dumps([note.text, note.important]) for note in notes]
-        levels = self.summary.columns.items() if self.config.backbone.reads_table else ()
+        levels = self.summaries[0].columns.items() if self.config.backbone.reads_table else ()
         self.names["categories"] = [
             json.dumps(entry, ensure_ascii=False)
             for position, (name, column) in enumerate(levels)
@@ -160,7 +167,8 @@ class SiteJob:
             if exposed and 0 < people[role] < minimum:
                 self.withheld.add(role)
                 yield Note(f"{who} has too few {name} people to report on them.")
-        self.summary, hidden = site_data.summary_without_rare(dataset, minimum)
+        summary, hidden = site_data.summary_without_rare(dataset, minimum)
+        self.summaries = [summary]
         pictured = self.rows["train"][self.training["image"].to_numpy() != ""]
         few = 0 < site_data.count_people(dataset, pictured) < minimum
         if few and dataset.pixels and self.config.backbone.standardize:
@@ -169,9 +177,11 @@ class SiteJob:
         if hidden:
             yield Note(f"{who} reports rare values as missing in: {', '.join(hidden)}.")
 
-    def _warnings(self) -> Iterator[Note]:
-        """The notes that change what the result means, without the site's own figures."""
-        where = "a site" if self.job.masked else f"site {self.name}"
+    @property
+    def _where(self) -> str:
+        return "a site" if self.job.masked else f"site {self.name}"
+
+    def _own_settings(self) -> Iterator[Note]:
         own, wanted = self.config.data, self.job.config.data
         chosen = {
             "roles_from": self.config.roles_from,
@@ -180,11 +190,15 @@ class SiteJob:
             "data.relabel": set(own.relabel) - set(wanted.relabel),
         }
         if keys := [key for key, differs in chosen.items() if differs]:
-            yield Note(f"At {where}: it has its own {' and '.join(keys)}.", important=True)
+            yield Note(f"At {self._where}: it has its own {' and '.join(keys)}.", important=True)
+
+    def _warnings(self) -> Iterator[Note]:
+        """The notes that change what the result means, without the site's own figures."""
+        yield from self._own_settings()
         for note in self.dataset.notes:
             if isinstance(note, Note) and note.important:
                 text = _FIGURE.sub("#", _BRACKETED_FIGURE.sub("", note.text)).removesuffix(".")
-                yield Note(f"At {where}: {text}.", important=True)
+                yield Note(f"At {self._where}: {text}.", important=True)
 
     def _unless_withheld(self, what: object, sums: Sums) -> Sums:
         return {n: torch.zeros_like(t) for n, t in sums.items()} if what in self.withheld else sums
@@ -201,15 +215,16 @@ class SiteJob:
         unused = self.withheld if self.config.split != "none" else ()
         rows = {role: own for role, own in self.rows.items() if role not in unused}
         self.hardware.tune()
-        self.site = Site(
+        recipe = Recipe.of(self.config)
+        self.site = privacy.site_class(recipe)(
             self.dataset,
             {self.name: ClientRows(**rows)},
-            Recipe.of(self.config),
+            recipe,
             self.hardware,
             folder / "checkpoints",
             self.config.cache_dir,
         )
-        self.site.summaries = [self.summary]
+        self.site.summaries = self.summaries
 
     def _build(self, request: requests.Build, frozen: Tensors) -> None:
         recipe, hardware = self.site.recipe, self.hardware

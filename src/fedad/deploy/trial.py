@@ -6,6 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fedad import pipeline, plugins, provenance
 from fedad.config import Config, identity
 from fedad.console import say
@@ -30,6 +32,8 @@ def trial(
     names = sorted(set(manifest.rows["site"]))  # the simulator's order, which the kits' may not be
     if len(names) < 2:
         raise ConfigError("A trial needs data from two sites or more: set data.columns.site")
+    if config.privacy.epsilon and config.task == "classification" and not config.data.classes:
+        config = replace(config, data=replace(config.data, classes=manifest.classes))
     job = DeployedJob.of(config, [kit_name(name) for name in names], quorum, timeout, unmasked)
     consent = Consent(
         modules=tuple(plugins.user_targets(identity(job.config)).values()),

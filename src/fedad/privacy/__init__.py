@@ -10,6 +10,8 @@ from fedad.training.driver import Driver
 from fedad.training.recipe import Recipe
 from fedad.training.site import Site
 
+__all__ = ["PrivateDriver", "PrivateSite", "driver_class", "site_class"]
+
 
 def site_class(recipe: Recipe) -> type[Site]:
     return Site if recipe.privacy.epsilon is None else PrivateSite

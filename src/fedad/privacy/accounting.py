@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from fedad.data.holdout import ROLES
-from fedad.errors import RunError
 from fedad.objectives import Objective
+from fedad.privacy.journal import Spent
 from fedad.training.recipe import Recipe
 
 SEARCH_STEPS = 20
@@ -81,7 +81,7 @@ class Plan:
     def release(self, name: str, step: int) -> Release:
         """The terms of a release's `step`, counted from 0. One outside the plan is refused."""
         if name not in self.releases or not 0 <= step < self.releases[name].steps:
-            raise RunError(f"The privacy budget does not cover {name}, step {step + 1}.")
+            raise Spent(f"The privacy budget does not cover {name}, step {step + 1}.")
         return self.releases[name]
 
     def epsilon(self) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from fedad.data.features import Hashed, Number, TableEncoder
@@ -12,6 +13,7 @@ from fedad.models.tensors import Tensors, prefixed
 from fedad.objectives import AnyObjective
 from fedad.privacy import centering, ridge, scaling
 from fedad.privacy.accounting import Plan, validates_each_round
+from fedad.seeds import generator
 from fedad.training import requests
 from fedad.training.driver import Driver, State
 from fedad.training.head_start import HeadStart
@@ -23,6 +25,7 @@ from fedad.training.table_sums import Vocabulary
 # The length of a sample's image features: alone, and as a share of the table's length. Their
 # signal is spread thin, so at equal length they would take up the bound and bring mostly noise.
 _IMAGE_LENGTH, _IMAGE_BESIDE_TABLE = 4.0, 0.7
+_DRAWS = 200
 
 
 class PrivateDriver(Driver):
@@ -30,6 +33,7 @@ class PrivateDriver(Driver):
 
     def _describe(self, objective: AnyObjective, vocabulary: Vocabulary) -> Sums:
         self.plan = Plan.of(self.recipe, objective)
+        self._evaluated: tuple[Role, np.ndarray, float] = "val", np.empty(0), 0
         counted = self.backend.total(requests.Describe(objective, vocabulary), {})
         self.people = counted["people"].item()
         self.scans = round(self.people)
@@ -82,7 +86,19 @@ class PrivateDriver(Driver):
 
     def evaluate(self, role: Role, weights: Tensors, number: int) -> dict[str, float | None]:
         total = self.backend.total(requests.Evaluate(role, number), prefixed("weights/", weights))
-        return self.objective.noisy_scores(total["sum"].cpu().numpy())
+        self._evaluated = role, total["sum"].cpu().numpy(), total["clients"].item()
+        return self.objective.noisy_scores(self._evaluated[1])
+
+    def facts(self) -> dict[str, Any]:
+        """The plan, with the test scores as released and the deviation that noise gives each."""
+        facts, (role, total, clients) = self.plan.facts(), self._evaluated
+        if role != "test":
+            return facts
+        noise = self.plan.releases[role].noise_multiplier * math.sqrt(clients)
+        draws = generator("noise of the scores").normal(total, noise, (_DRAWS, len(total)))
+        spreads = pd.DataFrame(map(self.objective.noisy_scores, draws), dtype=float).std()
+        scores = self.objective.noisy_scores(total)
+        return facts | {"test": scores, "test_noise": spreads.dropna().to_dict()}
 
     def _validate(self, state: State, number: int) -> dict[str, float | None]:
         last = self.recipe.is_closed_form or number == self.settings.rounds

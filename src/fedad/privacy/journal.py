@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from filelock import FileLock
+
 from fedad.errors import RunError
 from fedad.models import tensors
 from fedad.models.tensors import Tensors
+
+
+class Spent(RunError):
+    """Its message says nothing of the data, so a deployed site may send it to the server."""
 
 
 class Journal:
@@ -22,13 +28,15 @@ class Journal:
     def once(self, name: str, step: int, request: str, answer: Callable[[], Tensors]) -> Tensors:
         """The answer to a release's `step`. `request` is a hash of all that was asked."""
         path = self._path(name, step)
-        if not path.exists():
-            fresh = answer()
-            tensors.write(path, fresh, {"request": request})
-            return fresh
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".lock"):
+            if not path.exists():
+                fresh = answer()
+                tensors.write(path, fresh, {"request": request})
+                return fresh
         stored, details = tensors.read(path)
         if details["request"] != request:
-            raise RunError(
+            raise Spent(
                 f"The privacy budget for {name}, step {step + 1}, is spent, and its answer cannot "
                 "be repeated for this request. Delete the run's folders to start again, which "
                 "spends the whole budget a second time."

@@ -190,7 +190,8 @@ class PrivateSite(Site):
             self._noisy(role, mechanism.sum_over_people(torch.from_numpy(own), weights))
             for own, weights in zip(np.split(found, ends), np.split(shares, ends), strict=True)
         )
-        return {"sum": torch.stack(list(parts)).sum(dim=0)}
+        noises = from_numbers({"clients": len(self.clients)})
+        return {"sum": torch.stack(list(parts)).sum(dim=0)} | noises
 
 
 def column_kinds(table: pd.DataFrame) -> Vocabulary:

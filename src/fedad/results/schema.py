@@ -25,7 +25,7 @@ class Assessment(TypedDict, total=False):
     """The scores of some test people."""
 
     people: int | None
-    scans: int
+    scans: int | None
     test: Scores
     intervals: Intervals
 
@@ -91,11 +91,13 @@ class Release(TypedDict):
     sample_rate: float
 
 
-class PrivacyFacts(TypedDict):
+class PrivacyFacts(TypedDict, total=False):
     unit: str
     epsilon: float  # as spent
     delta: float
     releases: dict[str, Release]
+    test: Scores  # as the sites released them
+    test_noise: dict[str, float]  # the standard deviation that noise gives each of those
 
 
 class Result(Assessment, Outcome, total=False):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedad.results import wording
+from fedad.results import privacy, wording
 from fedad.results.estimates import LEVEL
 from fedad.results.metrics import NAMES, RATES
 from fedad.results.run import Run
@@ -22,7 +22,7 @@ def describe(run: Run) -> str:
         return f"Not finished ({state})\nRun folder: {run.path}"
     scorer = scorer_for(result)
     remarks = [*_decision(result), *(note for note in run.notes if note.important)]
-    remarks += [CAVEATS[caveat] for caveat in caveats(result)]
+    remarks += [CAVEATS[caveat] for caveat in caveats(result)] + privacy.statement(result)
     remarks.append(f"{'Folder' if 'evaluation' in result else 'Run folder'}: {run.path}")
     if not run.tested:
         select = run.config["select"]
@@ -41,7 +41,7 @@ def describe(run: Run) -> str:
 
 
 def _heading(result: Result) -> str:
-    tested = count(result["scans"], "scan")
+    tested = "the sites' test people" if result["scans"] is None else count(result["scans"], "scan")
     if result["people"]:
         tested += f" of {count(result['people'], 'person', 'people')}"
     if about := result.get("evaluation"):
@@ -65,16 +65,26 @@ def _decision(result: Result) -> list[str]:
 
 def _overall(scorer: Scorer, result: Result, skewed: bool) -> list[str]:
     constant = f"Always {result['majority']}" if result.get("majority") else scorer.baseline_title
-    baselines = {constant: result["baseline"], "Site only": result.get("site_baseline")}
+    baselines: dict[str, Any] = {
+        constant: result["baseline"],
+        "Site only": result.get("site_baseline"),
+    }
     if skewed and result.get("client_baseline") != result.get("site_baseline"):
         baselines["Client only"] = result.get("client_baseline")
-    shown = {title: scores for title, scores in baselines.items() if scores}
+    shown = {title: scores for title, scores in baselines.items() if _known(scores)}
     interval = " [95 % interval]" if any(result["intervals"].values()) else ""
     rows = [
         (scorer.title(name), _estimate(result, name), *(number(s[name]) for s in shown.values()))
         for name in scorer.main
     ]
+    if result.get("deployed") and (noise := result.get("privacy", {}).get("test_noise")):
+        rows = [(*row, number(noise.get(n))) for row, n in zip(rows, scorer.main, strict=True)]
+        return _aligned([("", "Test", "Noise (SD)"), *rows])
     return _aligned([("", f"Test{interval}", *shown), *rows])
+
+
+def _known(scores: Mapping[str, float | None] | None) -> bool:
+    return any(value is not None for value in (scores or {}).values())
 
 
 def _places(scorer: Scorer, result: Result) -> list[str]:

@@ -129,6 +129,13 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
     return scored
 
 
+def noisy(task: Mapping[str, Any], scores: Mapping[str, float | None]) -> dict[str, Any]:
+    """`score`'s keys for a private run, which knows only noisy `scores`, and no count."""
+    unknown = dict.fromkeys(scorer_for({"majority": None, **task}).main)
+    test = {name: scores.get(name) for name in unknown}
+    return {"people": None, "scans": None, "test": test, "intervals": unknown, "baseline": unknown}
+
+
 def _histograms(count: int, ask: Ask) -> tuple[np.ndarray, np.ndarray]:
     """The edges of bins of the log-odds, and the (classes, 2, bins) counts of others and members.
 

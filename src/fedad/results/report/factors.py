@@ -12,12 +12,13 @@ TITLES = {
     "agg.name": "Aggregator",
     "partition.name": "Partition",
     "clients": "Clients",
+    "privacy.epsilon": "Epsilon",
     "batch_size": "Batch size",
     "evaluation": "Evaluation",
     "code": "Code",
 }
 ABSENT = "\N{EN DASH}"
-_PHRASES = {"clients": "{} clients", "batch_size": "batch {}"}
+_PHRASES = {"clients": "{} clients", "batch_size": "batch {}", "privacy.epsilon": "epsilon {}"}
 _CLAUSES = {"setting": "{} training", "partition.name": "the {} partition"}
 _NAMES = {
     "resnet18": "ResNet-18",
@@ -75,6 +76,8 @@ def noun(key: str) -> str:
     """The setting's name within a sentence."""
     if key == "clients":
         return "the number of clients"
+    if key == "privacy.epsilon":
+        return "epsilon"
     return f"the {TITLES[key].lower()}" if key in TITLES else key
 
 
@@ -89,6 +92,8 @@ def shown(key: str, value: Hashable) -> str | float:
 def phrase(key: str, value: Hashable) -> str:
     """A value in words that stand without a column title."""
     text = shown(key, value)
+    if key == "privacy.epsilon" and value is None:
+        return "no privacy"
     return (
         _PHRASES.get(key, "{}").format(text)
         if key in TITLES or key == "inputs"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from fedad.results import bootstrap
-from fedad.results.report import factors
+from fedad.results.report import factors, privacy
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.references import cite, references
 from fedad.results.report.runs import FOLDS, UNSEEN_SITE
@@ -27,7 +27,13 @@ def paragraphs(study: Study, compared: bool) -> list[str]:
     parts = [
         [_cohort(study), *_merged(study, [_split(one) for one in study.configurations])],
         _merged(study, [_inputs(one) | _model(one) for one in study.configurations]),
-        _merged(study, [_federation(one) | _training(one) for one in study.configurations]),
+        _merged(
+            study,
+            [
+                _federation(one) | _training(one) | privacy.methods(one)
+                for one in study.configurations
+            ],
+        ),
         _statistics(study, compared),
     ]
     text = [" ".join(filter(None, part)) for part in parts]
@@ -81,7 +87,7 @@ def _split(one: Configuration) -> Sentences:
         split += f", as given in the column {s['data.columns.role']}"
     elif first.config.get("roles_from"):
         split += ", as in an earlier run"
-    elif s["evaluation"] != UNSEEN_SITE:
+    elif s["evaluation"] != UNSEEN_SITE and not s.get(privacy.EPSILON):
         split += ", stratified by label"
     seeds = sorted({str(run.seed) for run in one.runs}, key=natural)
     seed = f"the seeds were {series(seeds)}" if len(seeds) > 1 else f"the seed was {seeds[0]}"

@@ -49,6 +49,8 @@ _PAPERS = {
         "Tustison et al. 2010",
         "N4ITK: improved N3 bias correction. IEEE Transactions on Medical Imaging 29(6)",
     ),
+    "dpsgd": ("Abadi et al. 2016", "Deep learning with differential privacy. ACM CCS"),
+    "prv": ("Gopi et al. 2021", "Numerical composition of differential privacy. NeurIPS"),
     "bootstrap": ("Rubin 1981", "The Bayesian bootstrap. Annals of Statistics 9(1)"),
     "holm": (
         "Holm 1979",

@@ -46,7 +46,7 @@ class _Loop(msgspec.Struct):
 class Facts(msgspec.Struct):
     """What a report reads from result.json."""
 
-    scans: int
+    scans: int | None
     test: Scores
     baseline: Scores
     people: int | None = None

@@ -13,6 +13,7 @@ from fedad.results.report import (
     findings,
     methods,
     plots,
+    privacy,
     regression,
     survival,
     tables,
@@ -81,7 +82,7 @@ def _caveats(study: Study) -> list[str]:
 def key_findings(study: Study, analysis: Analysis, *further: str) -> list[str]:
     """The list that opens a study. `further` findings follow those on the chosen configuration."""
     found = [findings.headline(study, analysis), findings.runner_up(study)]
-    found += [findings.baselines(study), *further]
+    found += [findings.baselines(study), *further, privacy.finding(study)]
     found += [*findings.notes(study, important=True), *findings.comparisons(study, analysis)]
     return list(filter(None, found))
 
@@ -98,7 +99,11 @@ def chapter(study: Study, figures: bool = True, by: Sequence[str] = ()) -> Chapt
         with style():
             made = [plots.overview(study), plots.effects(study, analysis.effects)]
             made += [plots.learning_curves(study), plots.cross_site(study, isolated)]
-            made += [external.forest(study, unseen), plots.class_shares(study)]
+            made += [
+                external.forest(study, unseen),
+                plots.class_shares(study),
+                privacy.trade_off(study),
+            ]
             of_task = task.own_figures(study)
         drawn = {figure.name: figure for figure in made if figure}
 
@@ -107,6 +112,7 @@ def chapter(study: Study, figures: bool = True, by: Sequence[str] = ()) -> Chapt
     sections = [
         Section("Results", [tables.results(study), tables.baselines(study), drawn.get("overview")]),
         Section("Unseen sites", [drawn.get("forest"), external.table(study, unseen)]),
+        Section("Privacy", [*privacy.paragraphs(study), drawn.get("privacy")]),
         Section("Comparisons", [tables.comparisons(study, analysis.pairs)]),
         Section("Clinical metrics", [*task.own_tables(study), tables.people(study), *of_task]),
         Section("Subgroups", [cohort.subgroup_table(study, by)]),

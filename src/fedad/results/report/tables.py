@@ -74,7 +74,7 @@ def baselines(study: Study) -> ReportTable:
 
 
 def people(study: Study) -> ReportTable:
-    repeated = any(r.facts.scans > len(r.test_people) > 0 for r in study.runs)
+    repeated = any((r.facts.scans or 0) > len(r.test_people) > 0 for r in study.runs)
     rows = [
         study.row(one, scores(study, one.per_person))
         for one in study.featured
