@@ -57,7 +57,7 @@ def _train(arguments: Sequence[str]) -> tuple[int, float, float]:
         if done.returncode:
             sys.exit(f"{done.stderr[-4000:]}\nFailed: {' '.join(command)}")
         runs = [Run(path.parent) for path in Path(scratch).glob("runs/*/result.json")]
-        return sum(run.result["rounds"] for run in runs), seconds, _children_cpu() - before
+        return sum(run.result["rounds"] or 0 for run in runs), seconds, _children_cpu() - before
 
 
 def _children_cpu() -> float:

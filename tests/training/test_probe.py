@@ -4,7 +4,7 @@ import torch
 
 import fedad
 from fedad.config import load
-from fedad.errors import ConfigError
+from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network, mirrored
 from fedad.models.settings import ModelSettings
 from fedad.prediction.gradcam import evidence
@@ -76,6 +76,20 @@ def test_absurdly_wide_features_are_refused_before_any_is_computed(tmp_path):
     wide = ("backbone=resnet50", "backbone.pool=[stage4]", "backbone.grid=16")
     with pytest.raises(ConfigError, match="524,288 image values"):
         fedad.train("agg=ridge", *TINY, *wide, f"output_dir={tmp_path}")
+
+
+def test_a_source_chooses_the_probes_features_and_the_command_line_wins():
+    covid = ("experiment=probe", "data=covid_cxr", "data.root=anywhere")
+    own, typed = (load([*covid, *more]).backbone for more in ([], ["backbone=resnet50"]))
+    assert (len(own.networks), own.reads_table, own.last_pooled) == (2, True, "stage4")
+    assert (typed.networks, typed.reads_table) == (("resnet50",), False)
+
+
+def test_a_table_without_images_is_told_what_to_type(tmp_path):
+    (tmp_path / "t.csv").write_text("subject,label,age\na,x,1\nb,y,2\n")
+    table = ("data=table", f"data.table={tmp_path / 't.csv'}", "data.columns.image=null")
+    with pytest.raises(DataError, match="add backbone=mlp"):
+        fedad.train("experiment=probe", "backbone.weights=none", *table, f"output_dir={tmp_path}")
 
 
 @pytest.fixture(scope="module")

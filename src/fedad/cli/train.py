@@ -19,6 +19,7 @@ folder under output_dir. Repeating a command skips finished runs and resumes unf
 
 examples:
   fedad train experiment=quick
+  fedad train experiment=probe data=table data.table=FILE
   fedad train backbone=resnet50 agg=fedprox agg.mu=0.01 clients=7
   fedad train data=table data.table=scans.csv 'data.classes=[CN,AD]'
   fedad train backbone=custom backbone._target_=my_module.MyNet backbone.depth=3

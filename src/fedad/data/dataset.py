@@ -203,8 +203,8 @@ def _decode(manifest: Manifest, config: Config) -> Samples:
     if not config.backbone.reads_table and len(bare := rows.index[rows["image"] == ""]):
         if len(bare) == len(rows):
             raise DataError(
-                f"{config.data.table or manifest.root} names no image, and "
-                f"backbone={config.backbone.name} reads images. For a table alone, add backbone=mlp."
+                f"{config.data.table or manifest.root} names no images, and "
+                f"backbone={config.backbone.name} needs them. For a table alone, add backbone=mlp."
             )
         needs = f"backbone={config.backbone.name} needs one (multi_input and mlp do not)"
         raise DataError.listing(
