@@ -140,6 +140,18 @@ def test_the_risk_at_the_horizon_is_the_true_one(train, settings, horizon):
     assert run.result["horizon"] == horizon
 
 
+@each_task
+@pytest.mark.parametrize("method", ["agg=fedavg", "agg=ridge"])
+def test_it_learns_under_privacy(train, task, method):
+    steps = ["rounds=15"] if method == "agg=fedavg" else []
+    run = train(task, "privacy.epsilon=8", method, *steps, rows=cohort(3000))
+    assert skill(run) > 0.5
+    name, close = ("mae", 10) if task == "regression" else ("c_index", 0.1)
+    assert run.result["validation"][name] == pytest.approx(run.result["test"][name], abs=close)
+    if task == "survival":
+        assert run.result["test"]["brier"] < run.result["baseline"]["brier"]
+
+
 def test_yearly_visits_and_times_of_zero(train):
     rows = cohort(600)
     rows["days"] = rows["days"] // 500

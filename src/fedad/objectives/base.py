@@ -46,6 +46,7 @@ class Objective(Struct, frozen=True, tag_field="task", tag=str.lower):
     higher_is_better: ClassVar[dict[str, bool]]
     headline: ClassVar[str]  # the measure shown beside the loss while training
     scaled: ClassVar[tuple[str, ...]] = ()  # the targets' `numbers`, by name
+    ridge_shrinkages: ClassVar[tuple[float, ...]] = ()  # of a ridge fit, tried on validation data
 
     @property
     def width(self) -> int:

@@ -12,6 +12,7 @@ from fedad.errors import DataError
 from fedad.objectives.base import HeldOutMoments, Objective, Statistics
 
 _ROUNDING = 1e-14  # a variance below this share of the mean square is lost in the sums
+_CAP = 2.5  # in a private run's scores, no error or target counts for more standard deviations
 
 
 class Regression(Objective, frozen=True):
@@ -24,6 +25,7 @@ class Regression(Objective, frozen=True):
         "r2": True
     }
     headline: ClassVar[str] = "mae"
+    scaled: ClassVar[tuple[str, ...]] = ("target",)
 
     @property
     def width(self) -> int:
@@ -67,6 +69,23 @@ class Regression(Objective, frozen=True):
             "rmse": unit * math.sqrt(squared / count),
             "r2": 1 - squared / spread if spread > _ROUNDING * squares else None,
         }
+
+    def numbers(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def fit_scales(self, centres: np.ndarray, spreads: np.ndarray) -> Self:
+        return type(self)(centres.item(), spreads.item())
+
+    def bounded_statistics(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        error = (np.abs(self._scaled(predictions) - targets) / _CAP).clip(max=1)
+        target = (targets / _CAP).clip(-1, 1)
+        return np.hstack([np.ones_like(error), error, error**2, target, target**2]) / math.sqrt(5)
+
+    def noisy_scores(self, total: np.ndarray) -> dict[str, float | None]:
+        absolute, squared, mean, square = total[1:] / max(total[0], 1 / math.sqrt(5))
+        errors = [1, _CAP * np.clip(absolute, 0, 1), _CAP**2 * np.clip(squared, 0, 1)]
+        variance = np.clip(_CAP**2 * (square - mean**2), 0.1, _CAP**2)
+        return self.scores({"errors": np.array(errors), "targets": np.array([1, 0, variance])})
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         return {"predicted": predictions[:, 0]}

@@ -28,6 +28,9 @@ _NO_HAZARD = -60.0  # stands for the logarithm of 0
 _LARGEST_LOG_HAZARD = 3.0  # beyond it the loss grows linearly, so no outlier swamps a batch
 _SHAPE_RATE, _LARGEST_LOG_SHAPE = 0.25, 2.0
 _FLATTEST = 0.01  # the spread of the risk scores of a ridge fit that predicts nothing
+# Under noise, a few wide bins say more: of time, and between these risk scores.
+_PRIVATE_PERIODS, _PRIVATE_EDGES, _LOSS_CAP = 4, (-0.9, -0.4, 0.0, 0.5), 10.0
+_CELL_WEIGHT, _LOSS_WEIGHT = math.sqrt(0.75), math.sqrt(0.25)
 
 
 class Survival(Objective, frozen=True):
@@ -45,6 +48,9 @@ class Survival(Objective, frozen=True):
 
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False, "c_index": True}
     headline: ClassVar[str] = "c_index"
+    scaled: ClassVar[tuple[str, ...]] = ("root of the time", "event")
+    # `calibrate` takes the scores for normal. Skewed ones, as from rare categories, need less.
+    ridge_shrinkages: ClassVar[tuple[float, ...]] = (1.0, 0.8, 0.65, 0.5)
 
     @property
     def width(self) -> int:
@@ -116,27 +122,55 @@ class Survival(Objective, frozen=True):
         return outputs
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Statistics:
-        interval, event = self._intervals(targets)
-        # Whoever is censored in an interval's first half is not compared with its events.
-        middles = (np.array(self.ends) + np.array([0, *self.ends[:-1]])) / 2
-        outlived = np.where(event, interval, middles.searchsorted(targets[:, 0], "right"))
+        event, outlived = self._outlived(targets)
         # The bins are narrowest near zero, where the scores of a young model lie.
         spread = np.arcsinh(10 * predictions[:, 0]) / 5
         bins = ((spread + 1) * _RISK_BINS / 2).clip(0, _RISK_BINS - 1).astype(int)
         counts = np.zeros((2, len(self.ends) + 1, _RISK_BINS))
-        np.add.at(counts, (event.astype(int), outlived, bins), 1)
+        np.add.at(counts, (event, outlived, bins), 1)
         loss = self.loss(torch.from_numpy(predictions), torch.from_numpy(targets))
         return {"loss": loss.sum().numpy(), "counts": counts}
 
     def scores(self, statistics: Statistics) -> dict[str, float | None]:
         counts = statistics["counts"]
-        events, later = counts[1, :-1], counts.sum(axis=0)[::-1].cumsum(axis=0)[::-1][1:]
-        pairs = events.sum(axis=1) @ later.sum(axis=1)
-        in_order = (events * (later.cumsum(axis=1) - later / 2)).sum()
-        return {
-            "loss": float(statistics["loss"] / counts.sum()),
-            "c_index": float(in_order / pairs) if pairs else None,
-        }
+        return {"loss": float(statistics["loss"] / counts.sum()), "c_index": _c_index(counts)}
+
+    def numbers(self, targets: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.sqrt(targets[:, 0]), targets[:, 1]])
+
+    def fit_scales(self, centres: np.ndarray, spreads: np.ndarray) -> Self:
+        """Without counts by time, H0 has a constant rate, which the head's outputs then bend."""
+        root, spread, share = abs(centres[0]), spreads[0], np.clip(centres[1], 0.02, 1)
+        mean = root**2 + spread**2
+        ends = np.linspace(0, root + 3.5 * spread, _INTERVALS + 1) ** 2
+        horizon, hazards = self.horizon or _round_time(mean, 0, math.inf), share / mean * ends
+        followed = -np.diff(np.exp(-ends / mean))
+        return type(self)(
+            horizon=float(horizon),
+            horizon_hazard=float(share / mean * horizon),
+            ends=tuple(ends[1:].tolist()),
+            hazards=tuple(hazards[1:].tolist()),
+            events=tuple((share * followed).tolist()),
+        )
+
+    def bounded_statistics(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """A scan's cell in a coarse table of event, time and risk score, and its capped loss."""
+        event, outlived = self._outlived(targets)
+        # Few are followed through the last intervals, so the last period takes them all.
+        period = (outlived * 2 * _PRIVATE_PERIODS // len(self.ends) - 1).clip(
+            0, _PRIVATE_PERIODS - 1
+        )
+        shape = (2, _PRIVATE_PERIODS, len(_PRIVATE_EDGES) + 1)
+        bins = np.searchsorted(_PRIVATE_EDGES, predictions[:, 0])
+        cells = np.eye(math.prod(shape))[np.ravel_multi_index((event, period, bins), shape)]
+        loss = self.loss(torch.from_numpy(predictions), torch.from_numpy(targets)).numpy()
+        return np.c_[_CELL_WEIGHT * cells, _LOSS_WEIGHT * (loss / _LOSS_CAP).clip(0, 1)]
+
+    def noisy_scores(self, total: np.ndarray) -> dict[str, float | None]:
+        counts = total[:-1].reshape(2, _PRIVATE_PERIODS, -1) / _CELL_WEIGHT
+        loss = np.clip(total[-1] / _LOSS_WEIGHT / max(counts.sum(), 1), 0, 1)
+        ranked = _c_index(counts)
+        return {"loss": float(_LOSS_CAP * loss), "c_index": 0.5 if ranked is None else ranked}
 
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         score = predictions[:, 0]
@@ -154,7 +188,7 @@ class Survival(Objective, frozen=True):
 
     def calibrate(self, moments: HeldOutMoments) -> tuple[np.ndarray, np.ndarray]:
         """The proportional hazards under which normal scores go with the residuals as these do."""
-        deviation = math.sqrt(moments.score_covariance.item())
+        deviation = math.sqrt(max(moments.score_covariance.item(), 0))
         if deviation < 1e-10:
             return np.zeros((1, 2)), np.zeros(2)
         slopes = np.geomspace(_FLATTEST, 3, 60)
@@ -182,10 +216,28 @@ class Survival(Objective, frozen=True):
         lead = failing @ score / failing.sum(axis=1) - at_risk @ score / at_risk.sum(axis=1)
         return float(lead @ self.events), baseline
 
+    def _outlived(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each row is an event, and how many intervals' events it outlived.
+
+        Whoever is censored in an interval's first half is not compared with its events.
+        """
+        interval, event = self._intervals(targets)
+        middles = (np.array(self.ends) + np.array([0, *self.ends[:-1]])) / 2
+        outlived = np.where(event, interval, middles.searchsorted(targets[:, 0], "right"))
+        return event.astype(int), outlived
+
     def _intervals(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each time's interval, and whether it is an event. One past the last end is censored."""
         interval = np.searchsorted(self.ends, targets[:, 0])
         return interval, (targets[:, 1] > 0) & (interval < len(self.ends))
+
+
+def _c_index(counts: np.ndarray) -> float | None:
+    """From counts by event, time and risk score. Each event is set against all later times."""
+    events, later = counts[1, :-1], counts.sum(axis=0)[::-1].cumsum(axis=0)[::-1][1:]
+    pairs = events.sum(axis=1) @ later.sum(axis=1)
+    in_order = (events * (later.cumsum(axis=1) - later / 2)).sum()
+    return float(np.clip(in_order / pairs, 0, 1)) if pairs > 0 else None
 
 
 def _round_time(time: float, first: float, longest: float) -> float:

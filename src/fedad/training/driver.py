@@ -106,7 +106,13 @@ class Driver:
         return standardization(self.backend.total(requests.DescribeFeatures(), {}))
 
     def _fit_ridge(self) -> ridge.Fit:
-        return ridge.fit(self.model.network, self.objective, self.recipe, self.backend)
+        fit = ridge.fit(self.model.network, self.objective, self.recipe, self.backend)
+        shrunk = [
+            {name: factor * tensor for name, tensor in fit.weights.items()}
+            for factor in self.objective.ridge_shrinkages
+        ]
+        losses = [self.evaluate("val", weights, 1)["loss"] or 0 for weights in shrunk]
+        return replace(fit, weights=shrunk[np.argmin(losses)]) if shrunk else fit
 
     def start(self) -> State:
         """The state before round 1. Call it before any round changes the working model."""
