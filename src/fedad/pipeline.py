@@ -22,6 +22,7 @@ from fedad.models.tensors import Tensors
 from fedad.objectives import AnyObjective, objective_for
 from fedad.objectives.base import DecisionSettings
 from fedad.privacy.accounting import Plan
+from fedad.results import schema
 from fedad.results.recorder import Recorder, record
 from fedad.results.run import Run
 from fedad.results.summary import describe
@@ -89,7 +90,7 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
     )
     finished = execute(config, Simulation(config, dataset, audit), started)
     provenance.remember_people(config, finished)
-    say(describe(finished))
+    say(describe(finished, test=not config.search))
     return finished
 
 
@@ -108,6 +109,9 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
     """Train, resume or, if the run is finished already, only open it."""
     folder = federation.folder
     earlier = Run(folder)
+    if config.search and earlier.complete and not earlier.searched:  # it joins the ranking
+        schema.write(folder, {**earlier.result, "notes": earlier.notes, "search": True})
+        earlier = Run(folder)
     if earlier.answers(config):
         say("This run is finished already.")
         return earlier

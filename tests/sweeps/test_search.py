@@ -60,6 +60,14 @@ def test_a_search_never_scores_the_test_people(tmp_path, monkeypatch, capsys):
     assert "2 have been tested" in fedad.report(tmp_path).summary
 
 
+def test_a_run_that_was_tested_earlier_joins_a_search_without_its_scores(tmp_path, capsys):
+    earlier = fedad.train(*SMALL, output_dir=tmp_path)
+    capsys.readouterr()
+    run = fedad.train(*SMALL, search=True, output_dir=tmp_path)
+    assert "Tested on" not in capsys.readouterr().out
+    assert run.result == earlier.result | {"search": True}
+
+
 def test_changed_data_is_not_tested(tmp_path):
     run = fedad.train(*SMALL, search=True, output_dir=tmp_path)
     with pytest.raises(DataError, match="have changed"):

@@ -150,7 +150,7 @@ class Run:
 
     def answers(self, config: Config) -> bool:
         """Whether `config`, whose folder this is, has nothing left to do."""
-        return self.complete and (config.search or self.tested)
+        return self.complete and (self.searched if config.search else self.tested)
 
     @property
     def model_files(self) -> list[Path]:

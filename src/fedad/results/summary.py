@@ -14,8 +14,11 @@ Result = Mapping[str, Any]
 _MOST_ROWS = 12
 
 
-def describe(run: Run) -> str:
-    """A run's scores beside its baselines, with whatever changes their meaning."""
+def describe(run: Run, test: bool = True) -> str:
+    """A run's scores beside its baselines, with whatever changes their meaning.
+
+    Without `test`, as in a search, only its validation score is shown.
+    """
     result = run.result
     if run.status != "finished":
         state = ": ".join(filter(None, [run.status, result.get("error")]))
@@ -24,11 +27,12 @@ def describe(run: Run) -> str:
     remarks = [*_decision(result), *(note for note in run.notes if note.important)]
     remarks += [CAVEATS[caveat] for caveat in caveats(result)] + privacy.statement(result)
     remarks.append(f"{'Folder' if 'evaluation' in result else 'Run folder'}: {run.path}")
-    if not run.tested:
+    if not (test and run.tested):
         select = run.config["select"]
         score = f"Validation {scorer.noun(select)}: {number(run.validation_score(select))}."
         until = "it is submitted without search=true" if result.get("deployed") else "`fedad test`"
-        return "\n".join([f"{score} The test people are left aside until {until}.", *remarks])
+        aside = f"The test people are left aside until {until}."
+        return "\n".join([f"{score} {'It was tested earlier.' if run.tested else aside}", *remarks])
     skewed = "client" in result.get("within", {}).get("by", "")
     skewed = skewed or run.config.get("partition", {}).get("name") != "iid"
     blocks = [

@@ -56,7 +56,7 @@ class Search:
         end = "lowest" if self.select in self.scorer.lower_is_better else "highest"
         if len(self.ranked) == 1:
             return f"The {self.measure} is {number(best.validation(self.select))}."
-        label = ", ".join(f"{key}={value}" for key, value in self._levels(best).items())
+        label = ", ".join(f"{k.removesuffix('.name')}={v}" for k, v in self._levels(best).items())
         return (
             f"The {end} {self.measure} is {number(best.validation(self.select))}, with "
             f"{label}. As the best of those tried, it is optimistic."
