@@ -26,12 +26,13 @@ augment:
   zoom: 0.05
   noise: 0.01 # standard deviation, on intensities from 0 to 1
 
-split: stage2 # the client's last stage
+split: ${_split.${setting}} # the client's last stage
+_split: {federated: stage2, centralized: stage2, isolated: stage2, vertical: none}
 splitfed: v1 # v1: a server half per client, averaged; v2: one half that the clients share in turn
 u_shaped: false # keep the classifier, the labels and the loss at the client
 quantize: false # send activations and gradients as 8-bit integers
 
-setting: federated
+setting: federated # or centralized, isolated, vertical
 clients: 3
 fraction: 1.0
 weighting: size

@@ -33,6 +33,7 @@ from fedad.training.hardware import Hardware
 from fedad.training.head_start import HeadStart, head_settings
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Backend
+from fedad.vertical.clinic import VerticalDriver
 
 Facts = dict[str, Any]
 
@@ -134,7 +135,8 @@ def execute(config: Config, federation: Federation, started: float) -> Run:
         continuation = Continuation(config, recipe, folder, facts, len(federation.clients))
         continuation.begin(federation.clients)
         for owner, backend in federation.backends(recipe, hardware):
-            driver = privacy.driver_class(recipe)(recipe, federation.objective, backend, hardware)
+            kind = VerticalDriver if recipe.is_vertical else privacy.driver_class(recipe)
+            driver = kind(recipe, federation.objective, backend, hardware)
             outcomes[owner] = _train(owner, driver, federation, recorder, history)
         outcome = outcomes.get(None) or {"best_round": None, "rounds": None, "loops": outcomes}
         outcome |= driver.objective.facts()
@@ -174,8 +176,9 @@ def _announcement(config: Config, facts: Facts, clients: int) -> str:
     data = facts["data"]
     scans = "synthetic scans" if facts["synthetic"] else "scans"
     how = config.agg["name"] if config.setting == "federated" else config.setting
+    who = "2 parties" if config.setting == "vertical" else f"{clients} clients"
     size = f"{data['scans']} {scans} of {data['people']} people"
     return (
-        f"Training {config.backbone.name} ({how}, {clients} clients) on "
+        f"Training {config.backbone.name} ({how}, {who}) on "
         f"{size if data['scans'] else scans}, with {facts['device']} in {facts['precision']}."
     )

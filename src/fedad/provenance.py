@@ -40,6 +40,7 @@ _COMPUTING = (
     "objectives/**/*.py",
     "privacy/**/*.py",
     "training/**/*.py",
+    "vertical/**/*.py",
     "models/**/*.py",
     "data/cohort.py",
     "data/decode.py",

@@ -21,12 +21,17 @@ from fedad.training.local_backend import LocalBackend
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Role
 from fedad.training.site import ClientRows
+from fedad.vertical.local_backend import VerticalBackend
 
 _HELD_OUT: tuple[Role, ...] = ("val", "test")
 _BORROWED_MODELS = Note(
     "An isolated client that trains nothing has no model, so each of its test people is scored by "
     "another client's, drawn at random. cross_site.csv has every model's own scores.",
     important=True,
+)
+_REPEATS = Note(
+    "Oversampling shows the imaging centre who has a rare label, so a deployed vertical job never "
+    "does it. To simulate such a job, add oversample=false."
 )
 
 
@@ -59,6 +64,8 @@ class Simulation:
         dataset, notes = self.dataset, list(self.dataset.notes)
         if self.config.setting == "isolated" and self.clients != dataset.cohort.clients:
             notes.append(_BORROWED_MODELS)
+        if self.config.setting == "vertical" and self.config.oversample:
+            notes.append(_REPEATS)
         facts = provenance.data_facts(self.config, dataset, self.met)
         if self.config.task == "classification":
             counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
@@ -73,10 +80,12 @@ class Simulation:
     ) -> Iterator[tuple[str | None, LocalBackend]]:
         for position, (owner, clients) in enumerate(self.rows_by_owner.items()):
             states = self.folder / "checkpoints" / f"clients-{position}"
-            site = privacy.site_class(recipe)(
-                self.dataset, clients, recipe, hardware, states, self.config.cache_dir
+            given = self.dataset, clients, recipe, hardware, states, self.config.cache_dir
+            self.backend = (
+                VerticalBackend(*given)
+                if recipe.is_vertical
+                else LocalBackend(privacy.site_class(recipe)(*given), states / "server-half")
             )
-            self.backend = LocalBackend(site, states / "server-half")
             yield owner, self.backend
 
     def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
@@ -115,7 +124,7 @@ def _rows_by_owner(setting: str, dataset: Dataset) -> dict[str | None, dict[str,
     def rows_of(client: str | None) -> ClientRows:
         return ClientRows(*(dataset.cohort.indices(role, client) for role in ("train", *_HELD_OUT)))
 
-    if setting == "centralized":
+    if setting in ("centralized", "vertical"):
         return {None: {"pooled": rows_of(None)}}
     clients = {client: rows_of(client) for client in dataset.cohort.clients}
     if setting == "federated":

@@ -10,6 +10,7 @@ from fedad.config.data import Data, Task
 from fedad.config.preprocess import ImageSettings, Plane, Preprocess, View
 from fedad.config.privacy import Privacy, check_privacy
 from fedad.config.section import Count, NonNegative, Positive, Section, Share
+from fedad.config.vertical import check_vertical
 from fedad.errors import ConfigError
 
 Part = TypeVar("Part")
@@ -44,7 +45,7 @@ class Config(Section, frozen=True):
     u_shaped: bool
     quantize: bool
 
-    setting: Literal["federated", "centralized", "isolated"]
+    setting: Literal["federated", "centralized", "isolated", "vertical"]
     partition: Partition
     clients: Count
     fraction: Annotated[float, Meta(gt=0, le=1)]
@@ -115,6 +116,7 @@ class Config(Section, frozen=True):
         self.preprocess.check(self.views[0].view)
         self.backbone.check()
         check_privacy(self)
+        check_vertical(self)
         backbone, unsplit = self.backbone, self.split == "none"
         columns = [name.casefold() for name in self.data.columns.images if name]
         conflicts = {

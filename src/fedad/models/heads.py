@@ -99,12 +99,19 @@ class Head(nn.Module):
         table = [signals["embedding"]] if "embedding" in signals else []
         if self.image is None:
             return table
+        if "image_branch" in signals:  # another party has computed it
+            return [signals["image_branch"], *table]
         if "features" not in signals:
             return [torch.zeros_like(table[0]), *table]
-        image = self.image(self.standardized(signals["features"], signals.get("has_image")))
-        if "has_image" in signals:
-            image = image * signals["has_image"].view(len(image), -1).amax(dim=1, keepdim=True)
-        return [image, *table]
+        return [self.image_branch(signals["features"], signals.get("has_image")), *table]
+
+    def image_branch(self, features: Tensor, has_image: Tensor | None) -> Tensor:
+        """The last values that depend on the image alone."""
+        assert self.image is not None
+        image = self.image(self.standardized(features, has_image))
+        if has_image is None:
+            return image
+        return image * has_image.view(len(image), -1).amax(dim=1, keepdim=True)
 
     def standardized(self, features: Tensor, has_image: Tensor | None) -> Tensor:
         """The input of the image's linear layer, with zeros for each missing image."""

@@ -171,6 +171,16 @@ class Ridge(Aggregator):
     dimensions: Annotated[int, Meta(ge=1, le=4096)]
 
 
+class NoAveraging(Aggregator):
+    """For `setting=vertical`: all of a party's weights are its own state."""
+
+    def personal(self, client_state: Tensors) -> Tensors:
+        return client_state
+
+    def client_update(self, weights: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
+        return {}, weights
+
+
 BY_NAME: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedNova, Scaffold, FedBN, Ridge)

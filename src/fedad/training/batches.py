@@ -113,11 +113,17 @@ class BatchLoader:
 
     def inference_batches(self, rows: np.ndarray) -> Iterator[Tensors]:
         """Every slice of `rows`, in order."""
+        pictured = self.arrays.pictures is not None and self.arrays.has_image[rows].any()
+        return self.in_order(self.pictures_of(rows), bool(pictured))
+
+    def pictures_of(self, rows: np.ndarray) -> np.ndarray:
+        return (rows[:, None] * self.slices + np.arange(self.slices)).ravel()
+
+    def in_order(self, pictures: np.ndarray, pictured: bool = True) -> Iterator[Tensors]:
+        """Batches of these samples for inference. Unless `pictured`, without their images."""
         stored = self.arrays.pictures
-        pictured = stored is not None and self.arrays.has_image[rows].any()
         values = 1 if stored is None else stored[0, 0].size
         size = max(1, min(_INFERENCE_VALUES[self.device.type] // values, 4096))
-        pictures = (rows[:, None] * self.slices + np.arange(self.slices)).ravel()
         for start in range(0, len(pictures), size):
             own = pictures[start : start + size]
             yield self.gather(own // self.slices, own if pictured else None)

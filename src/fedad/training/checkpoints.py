@@ -27,7 +27,7 @@ def fit(
 
     Rounds are written to `folder`, and passed to `record`, while the next one trains.
     """
-    device = next(iter(driver.model.state.values())).device
+    device = next(driver.model.network.parameters()).device
     if stored := sorted(folder.glob("round-*.safetensors")):
         state = _read(stored[-1], device)
         say(f"Resuming after round {state.round}.")

@@ -69,7 +69,7 @@ class Driver:
         table_width = self.encoder.width if self.encoder else 0
         network = Network(recipe.model, self.objective.width, table_width)
         network.run_on(hardware.device, hardware.dtype)
-        self.model = SplitModel(network, recipe.cut.split, recipe.cut.u_shaped)
+        self.model = self._place(network)
         # SplitFed v2 has one server half, which is passed on rather than averaged.
         v2 = recipe.cut.splitfed == "v2"
         self.averaged = tuple((self.model.client if v2 else self.model).parameters)
@@ -85,6 +85,9 @@ class Driver:
         if constants:
             network.load_state_dict(constants, strict=False)
             backend.total(requests.SetConstants(), constants)
+
+    def _place(self, network: Network) -> SplitModel:
+        return SplitModel(network, self.recipe.cut.split, self.recipe.cut.u_shaped)
 
     def _describe(self, objective: AnyObjective, vocabulary: table_sums.Vocabulary) -> Sums:
         described = self.backend.total(requests.Describe(objective, vocabulary), {})

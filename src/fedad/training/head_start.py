@@ -53,6 +53,11 @@ class HeadStart:
         stored, details = tensors.read(Path(backbone.weights))
         if "head_settings" not in details:
             return None
+        if recipe.is_vertical:
+            raise ConfigError(
+                f"setting=vertical cannot start from the ridge fit {backbone.weights}, whose head "
+                "holds the layers of both parties."
+            )
         own = head_settings(backbone)
         if odd := {k: v for k, v in details["head_settings"].items() if own.get(k) != v}:
             raise ConfigError(

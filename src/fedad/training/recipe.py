@@ -50,13 +50,18 @@ class Recipe:
         """Whether the head is solved for in one round, rather than trained in steps."""
         return isinstance(self.aggregator, aggregators.Ridge)
 
+    @property
+    def is_vertical(self) -> bool:
+        return isinstance(self.aggregator, aggregators.NoAveraging)
+
     @classmethod
     def of(cls, config: Config) -> Self:
         """This imports whatever code `config` names: allow it first if it is not the user's own."""
         optimizer = config.part(OptimizerSettings)
         if not config.backbone.networks and optimizer.table_lr:  # the head is part of the branch
             optimizer = msgspec.structs.replace(optimizer, lr=optimizer.table_lr)
-        aggregator = build_aggregator(config.agg)
+        vertical = config.setting == "vertical"
+        aggregator = aggregators.NoAveraging() if vertical else build_aggregator(config.agg)
         aggregator.check(optimizer)
         return cls(
             model=ModelSettings.of(config),

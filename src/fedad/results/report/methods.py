@@ -194,6 +194,12 @@ def _federation(one: Configuration) -> Sentences:
     s = one.settings
     if s["setting"] == "centralized":
         return {"setting": "all training data was pooled"}
+    if s["setting"] == "vertical":
+        return {
+            "setting": "one party held the images and another the table and the labels, and they "
+            f"trained by vertical split learning{cite('vertical')}, exchanging the image branch's "
+            "outputs, their gradients and the gradient norms"
+        }
     ways = {
         "iid": "at random",
         "dirichlet": f"with Dirichlet label skew (alpha {s['partition.alpha']})",

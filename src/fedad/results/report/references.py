@@ -36,6 +36,11 @@ _PAPERS = {
         "Li et al. 2021",
         "FedBN: federated learning on non-IID features via local batch normalization. ICLR",
     ),
+    "vertical": (
+        "Vepakomma et al. 2018",
+        "Split learning for health: distributed deep learning without sharing raw patient data. "
+        "arXiv:1812.00564",
+    ),
     "splitfed": (
         "Thapa et al. 2022",
         "SplitFed: when federated learning meets split learning. AAAI",

@@ -1,0 +1,109 @@
+"""The party that has the table and the labels, and the driver that it answers."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedad.errors import DataError
+from fedad.models.network import Network
+from fedad.models.split import SplitModel
+from fedad.models.tensors import Tensors, size_in_bytes
+from fedad.models.vertical import VerticalModel
+from fedad.training.batches import BatchLoader
+from fedad.training.client import Client
+from fedad.training.driver import Driver
+from fedad.training.requests import Build, Evaluate
+from fedad.training.site import Site
+from fedad.vertical.learner import PartyLearner
+from fedad.vertical.requests import Ask, Backward, EndRound, Forward, Standardize
+
+
+class VerticalDriver(Driver):
+    """It holds no weights, and never learns how the image features are scaled."""
+
+    def _place(self, network: Network) -> SplitModel:
+        return VerticalModel(network)
+
+    def _standardization(self) -> Tensors:
+        return {}
+
+
+class Clinic(Site):
+    """Its data set has a row for each of the imaging centre's scans, and no pixels."""
+
+    def connect(self, request: Build, model: SplitModel, imaging: Ask, slices: int) -> None:
+        """In place of `build`. `slices` is the number of pictures in a scan."""
+        recipe, hardware, rows = self.recipe, self.hardware, self.training_rows
+        learner = PartyLearner(model.client, recipe, hardware, self.folder)
+        link: Any = _ImagingLink(imaging, learner)
+        self.build(request, model, link)
+        arrays = self.inputs.arrays
+        if not arrays.has_image[rows].any() or self.dataset.manifest.features.isna().all(axis=None):
+            raise DataError(
+                "The imaging centre and the clinic have no people in common: setting=vertical "
+                "needs training people with both an image and table values."
+            )
+        if recipe.model.backbone.standardize:
+            imaging(Standardize(), {"scans": torch.from_numpy(rows)})
+        # Here a picture is only its number, so that batches are drawn as they are in one place.
+        numbers = np.arange(len(arrays) * slices).reshape(-1, slices, 1)
+        arrays = replace(arrays, pictures=numbers, kind="pictures")
+        plain = replace(recipe, augment=msgspec.structs.replace(recipe.augment, enabled=False))
+        loader, self.learner = BatchLoader(arrays, hardware.device), learner
+        self.client = _ClinicClient(model, learner, link, loader, plain, self.objective, hardware)
+
+
+class _ImagingLink:
+    """As much of a `Link` as a `Site` calls."""
+
+    def __init__(self, ask: Ask, learner: PartyLearner) -> None:
+        self.ask, self.learner = ask, learner
+
+    def begin(self, client: str | None) -> None:
+        request = self.learner.request
+        if isinstance(request, Evaluate):  # without the objective, which names the classes
+            request = Evaluate(request.role, request.round)
+        self.ask(request, {})
+
+    def end(self, steps: int, share: float, lacking: object = ()) -> None:
+        self.ask(EndRound(), {})
+
+
+class _ClinicClient(Client):
+    link: Any
+
+    def step(self, batch: Tensors) -> tuple[int, int]:
+        """Learn from one batch. Return the bytes from the imaging centre, and those sent to it."""
+        targets, named = batch["targets"], _named(batch)
+        outputs = self.link.ask(Forward(), named)["outputs"].requires_grad_()
+        loss = self.loss(self._head(batch, outputs), targets).mean()
+        loss.backward(self.loss_scale)
+        norm = self.learner.gradient_norm(self.loss_scale)
+        sent = {"gradient": outputs.grad, "norm": norm, "loss_scale": self.loss_scale}
+        reply = self.link.ask(Backward(), sent)
+        both = torch.hypot(norm, reply["norm"])
+        self.learner.step(both, self._adapt_scale(both))
+        self.summed_loss.add_(loss.detach(), alpha=len(targets))
+        return outputs.nbytes + size_in_bytes(reply), size_in_bytes(named | sent)
+
+    @torch.no_grad()
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        outputs = [
+            self._head(batch, self.link.ask(Forward(), _named(batch))["outputs"])
+            for batch in self.loader.in_order(self.loader.pictures_of(rows))
+        ]
+        return self.objective.pool_slices(torch.cat(outputs), len(rows))
+
+    def _head(self, batch: Tensors, image_branch: Tensor) -> Tensor:
+        if "has_image" in batch:  # a row without one has borrowed a picture
+            image_branch = image_branch * batch["has_image"][:, None]
+        network = self.model.network
+        return network.head(network.table_signals(batch) | {"image_branch": image_branch})
+
+
+def _named(batch: Tensors) -> Tensors:
+    return {"pictures": batch["pictures"].flatten().long()}
