@@ -36,6 +36,7 @@ setting: federated # or centralized, isolated, vertical
 clients: 3
 fraction: 1.0
 weighting: size
+withhold: [] # inputs that some clients lack, as in [image=A|B,table=C]
 
 rounds: 80
 local_epochs: 1

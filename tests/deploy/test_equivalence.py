@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import fedad
@@ -189,3 +190,40 @@ def test_a_search_is_tested_later_without_training(
     scored = fedad.evaluate(tested, data="table", output_dir=tmp_path / "scored", **pooled)
     assert scored.result["scans"] == len(simulated.cohort)
     assert "list of people stayed at its sites" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "split=none agg=scaffold",
+        "split=stage2 u_shaped=false agg=fednova backbone.fusion=sum",
+        f"split=none {FROZEN} agg=ridge",
+    ],
+)
+def test_masked_sites_with_different_inputs(
+    consortium, hospitals, tmp_path, assert_same_run, settings
+):
+    consortium.sites, consortium.consent = THREE, EVERYTHING
+    consortium.own = {"east": ["data.columns.image=null"], "north": ["data.features=[]"]}
+    words = [*settings.split(), "withhold=[image=east,table=north]"]
+    simulated = hospitals.simulate(tmp_path / "simulated", *words, table="three.csv")
+    run = consortium.run(*settings.split())
+    assert run.result["masked"]
+    assert any("A site has no table" in note for note in run.notes if note.important)
+    assert_same_run(run, simulated, tmp_path, rtol=0, atol=1e-5)
+
+
+def test_a_site_may_have_only_some_of_a_rows_images(
+    consortium, hospitals, tmp_path, assert_same_run
+):
+    pooled = pd.read_csv(hospitals.root / "pooled.csv")
+    pooled["pet"] = [f"pet-{row}.png" for row in pooled.index]
+    for image, pet in zip(pooled["image"], pooled["pet"], strict=True):
+        Image.open(hospitals.root / image).rotate(90).save(tmp_path / pet)
+    pooled["image"] = [hospitals.root / image for image in pooled["image"]]
+    pooled.to_csv(tmp_path / "two.csv", index=False)
+    both, table = "data.columns.image=[image,pet]", f"data.table={tmp_path / 'two.csv'}"
+    settings = (both, "split=stage2", "u_shaped=false")
+    simulated = hospitals.simulate(tmp_path / "simulated", *settings, table, "withhold=[pet=south]")
+    consortium.own = {"north": [both, table]}
+    assert_same_run(consortium.run(*settings), simulated, tmp_path)

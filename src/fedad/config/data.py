@@ -4,9 +4,10 @@ import re
 from typing import Any, Literal
 
 from msgspec import field
-from msgspec.structs import astuple, force_setattr
+from msgspec.structs import astuple, force_setattr, replace
 
 from fedad.config.section import Count, Section
+from fedad.errors import ConfigError
 
 Source = Literal["demo", "table", "folder", "adni", "bids", "oasis", "covid_cxr", "custom"]
 Task = Literal["classification", "regression", "survival"]
@@ -37,6 +38,21 @@ class Columns(Section, frozen=True):
     def images(self) -> tuple[str, ...]:
         """A column for each of a row's image files. An empty name is one that this data lacks."""
         return self.image if isinstance(self.image, tuple) else (self.image or "",)
+
+    def for_model(self, model: "Columns") -> "Columns":
+        """These columns, with an image column for each one that `model` was given.
+
+        As many columns go by their order, and fewer by their names.
+        """
+        own, wanted = tuple(filter(None, self.images)), model.images
+        if len(self.images) == len(wanted):
+            return self
+        if not set(own) <= set(wanted):
+            raise ConfigError(
+                f"data.columns.image must name {len(wanted)} of a row's images, in the model's "
+                f"order, or some of those by the model's names: {', '.join(wanted)}"
+            )
+        return replace(self, image=tuple(name if name in own else "" for name in wanted))
 
 
 class Groups(Section, frozen=True):

@@ -66,6 +66,9 @@ def check_privacy(config: "Config") -> None:
         "precision=fp32": config.precision != "fp32",
         "threshold, target_sensitivity or recalibrate: they read exact validation counts. Leave "
         "them out": bool(config.threshold or config.target_sensitivity or config.recalibrate),
+        "withhold: which clients have an input would be counted exactly. Leave it out": (
+            bool(config.withhold)
+        ),
         "setting=isolated: every client's model would be tested on everybody. Use "
         "setting=federated or centralized": config.setting == "isolated",
         f"setting={config.setting}: it sends values for each person. Use setting=federated": (

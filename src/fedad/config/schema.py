@@ -74,6 +74,7 @@ class Config(Section, frozen=True):
     task: Task = "classification"
     roles_from: str | None = None
     test_site: str | None = None
+    withhold: tuple[str, ...] = ()
     folds: Annotated[int, Meta(ge=2, le=1000)] = 5
     momentum: Share = 0.0
     select: Literal[

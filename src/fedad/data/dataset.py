@@ -16,6 +16,7 @@ from fedad.data.manifest import Manifest
 from fedad.data.people import People
 from fedad.data.pixels import Pixels, join, join_fingerprints
 from fedad.data.splitting import SplitSettings, people_of, split, subset
+from fedad.data.withholding import withhold
 from fedad.errors import DataError
 from fedad.notes import Note
 from fedad.seeds import digest
@@ -150,7 +151,7 @@ class Loader:
 
     def load(self, config: Config) -> Dataset:
         backbone, settings = config.backbone, config.part(SplitSettings)
-        inputs = (backbone.reads_table, bool(backbone.networks))
+        inputs = (backbone.reads_table, bool(backbone.networks), config.withhold)
         source = msgspec.json.encode((config.data, config.task, inputs, config.views))
         if source not in self._samples:
             self._samples[source] = _decode(_read(config), config)
@@ -219,6 +220,9 @@ def _assemble(samples: Samples, cohort: Cohort, config: Config) -> Dataset:
     if len(cohort.rows) < len(samples.fingerprints):
         samples = _decode(subset(samples.manifest, cohort.rows.index.to_numpy()), config)
         cohort = replace(cohort, rows=cohort.rows.reset_index(drop=True))
+    if config.withhold:  # the fingerprints stay, so that runs remain comparable person by person
+        remains = withhold(samples.manifest, samples.pixels, cohort, config)
+        samples = Samples(*remains, samples.fingerprints)
     return Dataset.of(samples, cohort)
 
 

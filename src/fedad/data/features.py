@@ -158,11 +158,14 @@ class TableEncoder(Struct, frozen=True):
     """Turns a table into numbers, and never drives an input that training left still.
 
     So a feature has a missing flag only if training saw it both missing and present.
+    `optional` says that some clients had no table. A row without any value then has no table,
+    rather than one of imputed values.
     """
 
     features: tuple[Number | Category | Hashed | Empty, ...]
     clip: float | None
     format: Literal[1] = 1
+    optional: bool = False
 
     @classmethod
     def fit(cls, summaries: Sequence[Summary], clip: float | None) -> "TableEncoder":
@@ -188,15 +191,24 @@ class TableEncoder(Struct, frozen=True):
     def width(self) -> int:
         return sum(feature.width + feature.flagged for feature in self.features)
 
+    def present(self, frame: pd.DataFrame) -> np.ndarray:
+        """Whether each row has a table."""
+        if not self.optional:
+            return np.ones(len(frame), bool)
+        learned = [feature.name for feature in self.features if not isinstance(feature, Empty)]
+        return frame[learned].notna().any(axis=1).to_numpy()
+
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
-        """float32, shaped (rows, width)."""
+        """float32, shaped (rows, width). A row without a table is all zeros."""
         if absent := [name for name in self.columns if name not in frame.columns]:
             raise DataError.listing("The table lacks columns that the model reads", absent)
         blocks = [np.zeros((len(frame), 0))]
         for feature in self.features:
             values, missing = feature.encode(frame[feature.name], self.clip)
             blocks += [values, missing[:, None]] if feature.flagged else [values]
-        return np.hstack(blocks, dtype=np.float32)
+        encoded = np.hstack(blocks, dtype=np.float32)
+        encoded[~self.present(frame)] = 0
+        return encoded
 
 
 def _fit(name: str, parts: Sequence[ColumnSummary]) -> Number | Category | Empty:

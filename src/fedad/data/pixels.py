@@ -47,7 +47,7 @@ def join(parts: Sequence[Pixels], cache_dir: str | None) -> Pixels:
     count, slices, *sides = first.array.shape
     shape = (count, slices, len(parts) * first.channels, *sides[first.channels > 1 :])
     rows = (np.stack([parts[i].array[row] for i in own], axis=1) for row, own in enumerate(shown))
-    key = digest([part.key for part in parts])
+    key = digest([part.key for part in parts], present.tolist())
     return replace(
         first,
         array=cached_rows(cache_dir, key, shape, np.float16, rows),

@@ -151,7 +151,10 @@ class Deployment:
                 positions[name] += [detail] * sites
             else:
                 levels[name].append(detail)
-        if odd := sorted(n for n, own in positions.items() if len(own) < len(self.job.sites)):
+        if not positions:
+            raise DataError("No site offers data.features: use a backbone that reads only images.")
+        firsts = sum(own.count(0) for own in positions.values())  # one for each site with a table
+        if odd := sorted(n for n, own in positions.items() if len(own) < firsts):
             raise DataError(f"The sites differ in data.features: {', '.join(odd)}")
         names = sorted(positions, key=lambda name: (min(positions[name]), name))
         return {name: tuple(sorted(levels[name])) for name in names}

@@ -55,6 +55,11 @@ class DeployedJob(Struct, frozen=True):
                 "--quorum needs splitfed=v1: a lost site's last batches cannot be taken out of "
                 "a shared server half"
             )
+        if config.withhold:
+            raise ConfigError(
+                "withhold is for simulations. A site without an input starts with "
+                "data.columns.image=null or 'data.features=[]'"
+            )
         if not 1 <= timeout <= 86_400:
             raise ConfigError("--timeout must be from 1 to 86400 seconds")
         test_site = None if config.test_site is None else _find(config.test_site, sites)

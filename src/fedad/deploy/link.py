@@ -44,8 +44,8 @@ class RemoteLink:
         if overflow is not None:
             self._call("step", {}, overflow=overflow)
 
-    def end(self, steps: int, share: float) -> None:
-        self._call("end", {}, (), **from_numbers({"steps": steps, "share": share}))
+    def end(self, steps: int, share: float, lacking: Sequence[str] = ()) -> None:
+        self._call("end", {}, lacking, **from_numbers({"steps": steps, "share": share}))
 
     def infer(self, signals: Tensors) -> Tensors:
         return self._call("infer", signals)[0]
@@ -114,7 +114,7 @@ class ServerSession:
                 half.step(tensors["overflow"])
             case "end":
                 m.check_finite(half.model.server.state, "its server half")
-                half.end(round(tensors["steps"].item()), tensors["share"].item())
+                half.end(round(tensors["steps"].item()), tensors["share"].item(), request.wanted)
         return {}
 
     def _stepped(self, reply: Reply) -> Tensors:

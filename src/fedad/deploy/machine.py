@@ -127,10 +127,16 @@ class MachineSettings(Struct, frozen=True):
             objections.append("the site has a privacy budget, so a job needs privacy.epsilon")
         if objections:
             raise Refusal("; ".join(objections))
+        reads_table = config.backbone.reads_table and not self._lacks_table(config)
+        try:
+            columns = self.data.columns.for_model(config.data.columns)
+        except ConfigError as error:
+            raise Refusal(f"the site's {error}") from None
         data = replace(
             self.data,
-            features=config.data.features if config.backbone.reads_table else (),
-            categorical=config.data.categorical if config.backbone.reads_table else (),
+            columns=columns,
+            features=config.data.features if reads_table else (),
+            categorical=config.data.categorical if reads_table else (),
             classes=config.data.classes or self.data.classes,
         )
         return replace(self.place(config), data=data, roles_from=self.roles_from)
@@ -165,8 +171,13 @@ class MachineSettings(Struct, frozen=True):
             if not job.u_shaped and not self.consent.labels:
                 yield "u_shaped=false needs the site's --allow-labels"
 
+    def _lacks_table(self, job: Config) -> bool:
+        """A site that offers no feature takes part with its images alone, unless privately."""
+        return not self.data.features and bool(job.backbone.networks) and not job.privacy.epsilon
+
     def _feature_objections(self, job: Config) -> Iterator[str]:
-        for name in job.data.features if job.backbone.reads_table else ():
+        reads_table = job.backbone.reads_table and not self._lacks_table(job)
+        for name in job.data.features if reads_table else ():
             if not _covered(name, self.data.features):
                 yield f"the site's data.features does not offer {name}"
             elif _covered(name, self.data.categorical) != _covered(name, job.data.categorical):
@@ -200,7 +211,7 @@ def _covered(name: str, listed: Sequence[str]) -> bool:
 
 def unshared(overrides: Sequence[str]) -> list[str]:
     """The keys typed for a job that have no effect on its machines."""
-    shared = tuple(f"data.{key}" for key in _JOB_KEYS)
+    shared = tuple(f"data.{key}" for key in (*_JOB_KEYS, "columns.image"))
     typed = typed_keys(overrides)
     own = (key for key in typed if key.startswith(("data.", "device", "cache_dir")))
     return sorted(key for key in own if not key.startswith(shared))

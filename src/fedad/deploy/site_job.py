@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -169,13 +170,26 @@ class SiteJob:
                 yield Note(f"{who} has too few {name} people to report on them.")
         summary, hidden = site_data.summary_without_rare(dataset, minimum)
         self.summaries = [summary]
-        pictured = self.rows["train"][self.training["image"].to_numpy() != ""]
-        few = 0 < site_data.count_people(dataset, pictured) < minimum
-        if few and dataset.pixels and self.config.backbone.standardize:
+        train, pixels = self.rows["train"], dataset.pixels
+        images = (pixels.parts or (pixels,)) if pixels else ()
+        pictured = [train[np.array(image.fingerprints)[train] != ""] for image in images]
+        holders = [site_data.count_people(dataset, rows) for rows in pictured]
+        yield from self._lacking(who, holders)
+        if any(0 < count < minimum for count in holders) and self.config.backbone.standardize:
             self.withheld.add(requests.DescribeFeatures)
             hidden = (*hidden, "image features")
         if hidden:
             yield Note(f"{who} reports rare values as missing in: {', '.join(hidden)}.")
+
+    def _lacking(self, who: str, image_holders: list[int]) -> Iterator[Note]:
+        """So that a site which only forgot to offer an input does not go unnoticed."""
+        names = self.job.config.image_names if image_holders[1:] else ["image"]
+        lacking = [name for name, count in zip(names, image_holders, strict=False) if not count]
+        if self.config.backbone.reads_table and not self.dataset.manifest.features.count().any():
+            lacking.append("table")
+        if lacking and len(self.training):
+            text = f"{who} has no {' or '.join(lacking)}, and trains the rest of the model."
+            yield Note(text, important=True)
 
     @property
     def _where(self) -> str:
@@ -224,7 +238,7 @@ class SiteJob:
             folder / "checkpoints",
             self.config.cache_dir,
         )
-        self.site.summaries = self.summaries
+        self.site.summaries = self.summaries if self.site.summaries else []
 
     def _build(self, request: requests.Build, frozen: Tensors) -> None:
         recipe, hardware = self.site.recipe, self.hardware

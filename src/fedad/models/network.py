@@ -30,6 +30,7 @@ class Network(nn.Module):
     `STAGE/...`  in place of `image`: its signals after that stage, computed beforehand
     `table`      `table_width` encoded table values
     `has_image`  0 where `image` only fills a gap; (batch, images) if there are several
+    `has_table`  0 where `table` only fills a gap, with zeros
 
     Several images pass through the same trunks, and the head reads their features side by side.
 
@@ -125,6 +126,23 @@ class Network(nn.Module):
             return STAGES[0]  # the input's normalisation
         return self.trunks[key].part_of(inner.removeprefix("network.").removesuffix("."))
 
+    def branch_of(self, name: str) -> str:
+        """The input without which a tensor is not trained: "image", "table", or "" for none.
+
+        The head's weights for one of several images need that one: "image0", "image1" and so on.
+        """
+        if name.startswith("head.image.1.weight."):
+            return f"image{name.rpartition('.')[2]}"
+        if name.startswith(("images.", "head.image.")):
+            return "image"
+        is_intercept = self._table_has_intercept and name.endswith(".bias")
+        return "table" if name.startswith("table.") and not is_intercept else ""
+
+    @property
+    def _table_has_intercept(self) -> bool:
+        """A linear model's intercept is the table's bias, also for people without a table."""
+        return self.backbone.fusion == "sum" and not self.backbone.table.hidden
+
     def trained_state(self) -> Tensors:
         """All that training changes: parameters, and buffers such as BatchNorm's. Live views."""
         trains = {name: parameter.requires_grad for name, parameter in self.named_parameters()}
@@ -173,9 +191,14 @@ class Network(nn.Module):
     def table_signals(self, batch: Tensors) -> Tensors:
         """What the head needs besides the image. No raw table value is among it."""
         signals = {"has_image": batch["has_image"]} if "has_image" in batch else {}
-        if self.table is not None:
-            signals["embedding"] = self.table(batch["table"])
-        return signals
+        if self.table is None:
+            return signals
+        table, present = batch["table"], batch.get("has_table")
+        if present is None or self._table_has_intercept:
+            return signals | {"embedding": self.table(table)}
+        if self.backbone.table.batch_norm:
+            table = _fill_gaps(table, present)
+        return signals | {"embedding": self.table(table) * present[:, None]}
 
     def enter(self, batch: Tensors) -> Tensors:
         """The input of each trunk, by the trunk's name, or what was computed from it beforehand.
@@ -252,6 +275,14 @@ class Network(nn.Module):
 def mirrored(images: Tensor) -> Tensor:
     """(batch, channels, *sides) with left and right swapped: of a picture, or a volume's head."""
     return images.flip(-1 if images.ndim == 4 else 2)
+
+
+def _fill_gaps(rows: Tensor, present: Tensor) -> Tensor:
+    """The present rows stand in for the others in turn, so that blanks do not skew BatchNorm."""
+    own = torch.arange(len(rows), device=rows.device)
+    turns = own % present.sum().long().clamp_min(1)
+    lenders = present.argsort(descending=True, stable=True)[turns]
+    return rows[own.where(present > 0, lenders)]
 
 
 def _before(part: str) -> str | None:

@@ -1,7 +1,7 @@
 """A network divided between a client and a server."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -19,6 +19,7 @@ class Side:
     modules: dict[str, nn.Module]
     parameters: Tensors
     state: Tensors  # the parameters and persistent buffers, as live views
+    branches: dict[str, str] = field(default_factory=dict)  # `Network.branch_of` each of `state`
 
 
 class SplitModel:
@@ -73,4 +74,5 @@ class SplitModel:
             {name: m for name, m in network.named_modules() if network.part_of(name) in trained},
             {name: parameter for name, parameter in network.named_parameters() if name in state},
             state,
+            {name: network.branch_of(name) for name in state},
         )

@@ -42,7 +42,7 @@ def read_cases(
             raise ConfigError("Give either images or one table, which lists its images.")
         return _from_table(files[0], root or files[0].parent, config, encoder)
     images = config.data.columns.images if config.backbone.networks else ()
-    if encoder or len(images) > 1:
+    if (encoder and not encoder.optional) or len(images) > 1:
         columns = [*(name or "image" for name in images), *(encoder.columns if encoder else ())]
         what = "a table" if encoder else "several images a row"
         raise ConfigError(
@@ -53,7 +53,8 @@ def read_cases(
         raise ConfigError("--root says where a table's images are, and no table is given.")
     paths = [image for file in files for image in _images(file)]
     blanks = [""] * len(paths)
-    return Cases(blanks, list(map(str, paths)), [[*paths]], pd.DataFrame(), blanks)
+    missing = ["table" if encoder else ""] * len(paths)
+    return Cases(blanks, list(map(str, paths)), [[*paths]], pd.DataFrame(), missing)
 
 
 def _images(given: Path) -> list[Path]:
@@ -101,7 +102,10 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     paths = [[root / n if n and reads_images else None for n in own] for _, own in named.items()]
     text = [name for name in wanted if encoder and name not in encoder.numeric]
     features, problems = read_features(table, wanted, text, config.data.missing, infer=False)
-    if not encoder:
+    if encoder:
+        bare = images.index[(images == "") & ~encoder.present(features)]
+        problems += [(row, "has neither an image nor a table value") for row in bare]
+    else:
         problems += [(row, "has no image") for row in images.index[images == ""]]
     files = [pair for own in paths for pair in zip(images.index, own, strict=True) if pair[1]]
     absent = [(row, f"cannot find {file}") for row, file in files if file and not file.exists()]

@@ -119,7 +119,8 @@ def _decode(manifest: Manifest, rows: np.ndarray, config: Config, total: int) ->
     def all_tested(own: Manifest, *_: object) -> Cohort:
         return Cohort(own.rows.drop(columns="role").assign(role="test", client=""), ("",))
 
-    return datasets.build(subset(manifest, rows), config, all_tested)
+    as_given = msgspec.structs.replace(config, withhold=())
+    return datasets.build(subset(manifest, rows), as_given, all_tested)
 
 
 def _columns(config: Config, typed: Collection[str], trained: Columns) -> Columns:
@@ -157,7 +158,9 @@ def _for_model(
     encoder: TableEncoder | None,
 ) -> Data:
     columns = encoder.columns if encoder else ()
-    if "data.features" in typed and encoder:
+    if encoder and encoder.optional and "data.features" in typed and not data.features:
+        columns = ()
+    elif "data.features" in typed and encoder:
         listed = [n for n in columns if any(matches(pattern, n) for pattern in data.features)]
         extra = [p for p in data.features if not any(matches(p, name) for name in columns)]
         if extra or len(listed) < len(columns):
@@ -171,6 +174,7 @@ def _for_model(
     chosen = data.classes if "data.classes" in typed else classes or None
     return msgspec.structs.replace(
         data,
+        columns=data.columns.for_model(trained.columns),
         classes=chosen,
         features=columns,
         categorical=tuple(name for name in columns if encoder and name not in encoder.numeric),
@@ -183,6 +187,6 @@ def _new_categories(manifest: Manifest, data: Data, encoder: TableEncoder | None
     return [
         Note(text, important=True)
         for feature in (encoder.features if encoder else ())
-        if isinstance(feature, Category)
+        if isinstance(feature, Category) and feature.name in manifest.features
         for text in unseen_categories(feature, manifest.features[feature.name], source)
     ]

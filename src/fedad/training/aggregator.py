@@ -35,7 +35,9 @@ class Aggregator:
     The server sees only the weighted mean of what the clients send, so every method can run
     under secure aggregation. Both kinds of state are checkpointed, so keep none on `self`.
     Buffers, such as BatchNorm's statistics, are always plainly averaged, since momentum would
-    turn variances negative. With a cut, the client's hooks run once for each side.
+    turn variances negative. With a cut, the client's hooks run once for each side. If some
+    clients lack an input, `client_update` and `server_update` run once for each branch, on its
+    tensors and over the clients that have it, and the states that they return are merged.
 
         @dataclass
         class Cautious(fedad.Aggregator):

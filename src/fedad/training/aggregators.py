@@ -115,7 +115,7 @@ class Scaffold(Aggregator):
             raise ConfigError("agg=scaffold reads gradients off unclipped steps: set clip=null")
 
     def broadcast(self, context: ServerContext) -> Tensors:
-        return context.state or {name: torch.zeros_like(w) for name, w in context.weights.items()}
+        return {name: torch.zeros_like(w) for name, w in context.weights.items()} | context.state
 
     def reference(self, context: ClientContext) -> Tensors:
         """c - c_i."""
@@ -131,9 +131,7 @@ class Scaffold(Aggregator):
             old = context.state.get(name, torch.zeros_like(moved))
             control[name] = old  # if fp16 skipped every step
             if context.steps:
-                gradient = moved / (context.steps * context.rates[name]) - correction
-                # A client without images never steps the image layers: its gradient there is 0.
-                control[name] = gradient * moved.any()
+                control[name] = moved / (context.steps * context.rates[name]) - correction
             change[name] = control[name] - old
         return {name: weights[name] for name in control} | prefixed("control/", change), control
 

@@ -30,6 +30,7 @@ class Arrays:
     kind: str = "image"  # or, after frozen stages, pooled "features" or packed "activations"
     table: np.ndarray | None = None
     each_image: np.ndarray | None = None  # `has_image` for each of several: (rows, images)
+    has_table: np.ndarray | None = None
     # Only training needs these.
     targets: np.ndarray | None = None
     person: np.ndarray | None = None  # a number per person
@@ -47,11 +48,14 @@ class Arrays:
         encoder: TableEncoder | None,
     ) -> Self:
         """The inputs of a model that reads `pixels`, and `features` if it has an `encoder`."""
+        if encoder and features.columns.empty:  # data without a table
+            features = pd.DataFrame(np.nan, range(len(has_image)), list(encoder.columns))
         return cls(
             has_image=has_image,
             pictures=pixels.array if pixels else None,
             each_image=pixels.present if pixels else None,
             table=encoder.transform(features) if encoder else None,
+            has_table=encoder.present(features) if encoder else None,
         )
 
     @property
@@ -88,6 +92,8 @@ class BatchLoader:
             self.columns["targets"] = torch.tensor(arrays.targets, device=device)
         if arrays.table is not None:
             self.columns["table"] = torch.tensor(arrays.table, device=device)
+        if arrays.has_table is not None and not arrays.has_table.all():
+            self.columns["has_table"] = torch.tensor(arrays.has_table, device=device).float()
         if arrays.pictures is not None and not arrays.present.all():
             present = torch.tensor(arrays.present, device=device)
             self.columns["has_image"] = present.squeeze(1).float()

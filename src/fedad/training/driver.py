@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -17,7 +18,7 @@ from fedad.models.tensors import Tensors, prefixed, under
 from fedad.objectives import AnyObjective
 from fedad.objectives.base import DecisionSettings
 from fedad.seeds import derive_seed, generator, random_bits
-from fedad.training import requests, ridge, table_sums
+from fedad.training import branches, requests, ridge, table_sums
 from fedad.training.aggregator import Aggregator, ServerContext
 from fedad.training.hardware import Hardware
 from fedad.training.head_start import HeadStart
@@ -65,6 +66,8 @@ class Driver:
             self.objective, self.encoder = start.objective, start.encoder
         elif backbone.reads_table:
             self.encoder = self._fit_encoder(vocabulary, described)
+        if self.encoder and described.get("scans_without_table"):
+            self.encoder = msgspec.structs.replace(self.encoder, optional=True)
 
         table_width = self.encoder.width if self.encoder else 0
         network = Network(recipe.model, self.objective.width, table_width)
@@ -73,6 +76,7 @@ class Driver:
         # SplitFed v2 has one server half, which is passed on rather than averaged.
         v2 = recipe.cut.splitfed == "v2"
         self.averaged = tuple((self.model.client if v2 else self.model).parameters)
+        self._find_branches(under("held/", described))
         if recipe.is_closed_form:
             ridge.check_size(network)
         backend.build(requests.Build(self.objective, self.encoder), self.model)
@@ -117,6 +121,17 @@ class Driver:
         losses = [self.evaluate("val", weights, 1)["loss"] or 0 for weights in shrunk]
         return replace(fit, weights=shrunk[np.argmin(losses)]) if shrunk else fit
 
+    def _find_branches(self, held: Sums) -> None:
+        """`held` counts, for each branch, the clients with its input and those without."""
+        self.apart = tuple(sorted(branch for branch, (_, without) in held.items() if without))
+        model, v2 = self.model, self.recipe.cut.splitfed == "v2"
+        branch_of = model.client.branches | ({} if v2 else model.server.branches)
+        self.groups = branches.groups(branch_of, self.apart)
+        for name, tensor in model.state.items():
+            counts = held.get(model.network.branch_of(name))
+            if counts is not None and not counts[0] and name.startswith("head."):
+                tensor.zero_()  # nobody trains it, so it must add nothing for whoever has the input
+
     def start(self) -> State:
         """The state before round 1. Call it before any round changes the working model."""
         return State({name: tensor.clone() for name, tensor in self.model.state.items()})
@@ -157,7 +172,11 @@ class Driver:
         total = self.backend.total(request, sent)
         absent = [client for client in request.seeds if client in self.backend.lost]
 
-        weights, server_state = combine(aggregator, context, total, state.weights)
+        weights, server_state = (
+            combine_branches(aggregator, context, total, state.weights, self.groups)
+            if self.apart
+            else combine(aggregator, context, total, state.weights)
+        )
         # A harmonic mean, which the client that overflowed most dominates.
         loss_scale = state.loss_scale * (total["clients"] / total["loss_scale_drop"]).item()
         return replace(state, weights=weights, loss_scale=loss_scale, server_state=server_state), {
@@ -214,6 +233,7 @@ class Driver:
             clients=len(clients),
             loss_scale=state.loss_scale,
             keep=(state.round, state.best_round, *self.checkpointed),
+            apart=self.apart,
         )
 
     def _best_round(self, history: Sequence[dict[str, Any]]) -> int:
@@ -224,6 +244,24 @@ class Driver:
         return min(ranked)[-1] if history else 0
 
 
+def combine_branches(
+    aggregator: Aggregator,
+    context: ServerContext,
+    total: Sums,
+    before: Tensors,
+    groups: Mapping[str, Sequence[str]],
+) -> tuple[Tensors, Tensors]:
+    """`combine` for each group of tensors. One that nobody trained in this round stays as it is."""
+    weights, server_state = before | under("shared/", total), dict(context.state)
+    for branch, names in groups.items():
+        own = under(branches.prefix(branch), total)
+        if own["share"]:
+            parameters = {name: before[name] for name in names if name in context.weights}
+            new, state = combine(aggregator, replace(context, weights=parameters), own, before)
+            weights, server_state = weights | new, server_state | state
+    return weights, server_state
+
+
 def combine(
     aggregator: Aggregator, context: ServerContext, total: Sums, before: Tensors
 ) -> tuple[Tensors, Tensors]:
@@ -232,7 +270,9 @@ def combine(
     mean, buffers = under("update/", total), under("buffers/", total)
     if averaged := [*mean.values(), *buffers.values()]:
         torch._foreach_div_(averaged, share)
-    parameters, server_state = aggregator.server_update(mean, replace(context, participation=share))
+    # Of a branch, the `whole` federation is the clients that have its input.
+    context = replace(context, participation=share / float(total.get("whole", 1)))
+    parameters, server_state = aggregator.server_update(mean, context)
     if odd := _shapes(parameters) ^ _shapes(context.weights):
         raise ConfigError(
             f"{type(aggregator).__name__}.server_update must return exactly the parameters in "

@@ -48,7 +48,9 @@ class Inputs:
         if not dataset.pixels:
             return
         backbone = recipe.model.backbone
-        cache = FrozenCache(self.arrays, dataset.pixels.key, model.network, hardware, cache_dir)
+        # The cache also covers withheld images, since its key is that of the pixels.
+        decoded = replace(self.arrays, has_image=np.array(dataset.pixels.fingerprints) != "")
+        cache = FrozenCache(decoded, dataset.pixels.key, model.network, hardware, cache_dir)
         stages = () if recipe.augment.enabled else backbone.frozen
         # Quantising changes what the server's stages read, so those must really run.
         stops_at_cut = model.is_split and (recipe.cut.quantize or not plays_server)
@@ -60,7 +62,7 @@ class Inputs:
         if pooled:
             self.arrays = replace(self.arrays, pictures=self.features, kind="features")
         elif stages and (cached := cache.activations(stages)):
-            self.arrays = cached
+            self.arrays = replace(cached, has_image=has_image)
         past_cut = pooled or len(stages) > len(model.client_stages)
         if model.is_split and past_cut and self.arrays.kind != "image":
             skipped = cache.bytes_after(model.client_stages) - cache.bytes_of(self.arrays)

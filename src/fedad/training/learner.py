@@ -1,6 +1,6 @@
 """The training of one side of the cut. The client and the server half each have a `Learner`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from fedad.models.dropout import Dropout
 from fedad.models.split import Side
 from fedad.models.tensors import Tensors, prefixed, size_in_bytes, under
 from fedad.seeds import derive_seed, random_bits
-from fedad.training import sums
+from fedad.training import branches, sums
 from fedad.training.aggregator import Aggregator, ClientContext, overrides
 from fedad.training.batchnorm import debias_bn_stats
 from fedad.training.client_states import ClientStates
@@ -135,16 +135,34 @@ class Learner:
         """The side's tensors after local training, mostly as views of the working model."""
         return self.side.state | debias_bn_stats(self.side, self.context.start)
 
-    def update(self, trained: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
-        """What a client sends, and its next state."""
+    def update(
+        self, trained: Tensors, context: ClientContext, lacking: Collection[str] = ()
+    ) -> tuple[Tensors, Tensors]:
+        """What a client sends, and its next state. For a branch that it is `lacking`, zeros."""
+        assert isinstance(self.request, Train)
+        if not self.request.apart:
+            return self._update(trained, context)
+        sent: Tensors = {}
+        state: Tensors = {}
+        for branch, names in branches.groups(self.side.branches, self.request.apart).items():
+            rates = {name: context.rates[name] for name in names if name in context.rates}
+            own = replace(context, start={name: context.start[name] for name in names}, rates=rates)
+            update, remembered = self._update({name: trained[name] for name in names}, own)
+            if branch in lacking:  # masked sums need the same tensors from every site
+                update, remembered = {name: torch.zeros_like(t) for name, t in update.items()}, {}
+            sent |= prefixed(branches.prefix(branch), update)
+            state |= remembered
+        return sent, state
+
+    def _update(self, trained: Tensors, context: ClientContext) -> tuple[Tensors, Tensors]:
         buffers = {name: t for name, t in trained.items() if name not in self.side.parameters}
         update, state = self.aggregator.client_update(trained, context)
         return prefixed("update/", update) | prefixed("buffers/", buffers), state
 
     @torch.no_grad()
-    def end(self, steps: int, share: float) -> int:
+    def end(self, steps: int, share: float, lacking: Collection[str] = ()) -> int:
         """Add the client's update to the round's sum, and return its size in bytes."""
-        sent, state = self.update(self.trained(), replace(self.context, steps=steps))
+        sent, state = self.update(self.trained(), replace(self.context, steps=steps), lacking)
         if self.stateful:
             self.states.put([self.client], {name: t[None] for name, t in state.items()})
         self.total.add(sent, share)

@@ -47,8 +47,8 @@ class Link(Protocol):
     def step(self, overflow: Tensor | None) -> None:
         """Step, or skip the step together with the client."""
 
-    def end(self, steps: int, share: float) -> None:
-        """End a training turn. `share` is the client's weight in the average."""
+    def end(self, steps: int, share: float, lacking: Sequence[str] = ()) -> None:
+        """End a training turn. `share` is the client's weight in the branches that it has."""
 
     def infer(self, signals: Tensors) -> Tensors:
         """`features` if the head is at the client, else the head's `outputs`."""
@@ -112,10 +112,10 @@ class ServerHalf:
     def step(self, overflow: Tensor | None) -> None:
         self.learner.step(self._norm, overflow)
 
-    def end(self, steps: int, share: float) -> None:
+    def end(self, steps: int, share: float, lacking: Sequence[str] = ()) -> None:
         self._trained = True
         if not self.shared:
-            self.learner.end(steps, share)
+            self.learner.end(steps, share, lacking)
 
     @torch.no_grad()
     def infer(self, signals: Tensors) -> Tensors:

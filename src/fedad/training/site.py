@@ -18,7 +18,7 @@ from fedad.data.features import Summary, summarize
 from fedad.errors import RunError
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed
-from fedad.training import requests, sums, table_sums
+from fedad.training import branches, requests, sums, table_sums
 from fedad.training.aggregator import overrides
 from fedad.training.batches import BatchLoader
 from fedad.training.client import Client, LocalResult
@@ -89,9 +89,19 @@ class Site:
 
     @cached_property
     def summaries(self) -> list[Summary]:
-        """The table's summary for each client that trains."""
+        """The table's summary for each client that trains and has one."""
         table = self.dataset.manifest.features
-        return [summarize(table.iloc[r.train]) for r in self.clients.values() if len(r.train)]
+        training = (r.train[self._at_table_holders[r.train]] for r in self.clients.values())
+        return [summarize(table.iloc[rows]) for rows in training if len(rows)]
+
+    @cached_property
+    def _at_table_holders(self) -> np.ndarray:
+        return branches.at_table_holders(self.dataset, self.recipe.model, self.training_rows)
+
+    @cached_property
+    def _held(self) -> dict[str, np.ndarray]:
+        training = [rows.train for rows in self.clients.values() if len(rows.train)]
+        return branches.held(self.dataset, self.recipe.model, training)
 
     def vocabulary(self) -> table_sums.Vocabulary:
         none: table_sums.Vocabulary = dict.fromkeys(self.dataset.manifest.features.columns, ())
@@ -118,7 +128,11 @@ class Site:
         training = {name: rows.train for name, rows in self.clients.items() if len(rows.train)}
         self._positions = {name: position for position, name in enumerate(training)}
         self._scans = np.array([len(rows) for rows in training.values()], int)
-        self.stacks = StackedClients(self.client, list(training.values()), recipe)
+        self._lacking = [
+            tuple(branch for branch, held in self._held.items() if not held[position])
+            for position in range(len(training))
+        ]
+        self.stacks = StackedClients(self.client, list(training.values()), self._lacking, recipe)
 
     def prediction_table(self, role: requests.Role) -> pd.DataFrame:
         """The latest evaluation of a role, as `predictions.csv` holds it. It is never sent."""
@@ -133,6 +147,11 @@ class Site:
         targets = request.objective.targets(self.dataset.manifest)[self.training_rows]
         found = sums.from_numbers({"scans": len(targets)})
         found |= prefixed("targets/", sums.from_numbers(request.objective.describe(targets)))
+        for branch, held in self._held.items():
+            found |= sums.from_numbers({f"held/{branch}": [held.sum(), (~held).sum()]})
+        if "table" in self._held:
+            without = ~self._at_table_holders[self.training_rows]
+            found |= sums.from_numbers({"scans_without_table": without.sum()})
         self._vocabulary = request.vocabulary
         if request.vocabulary:
             table = table_sums.counts_and_totals(self.summaries, request.vocabulary)
@@ -145,9 +164,9 @@ class Site:
         names = np.array([name for name in request.seeds if name in self._positions], object)
         positions = np.array([self._positions[name] for name in names], int)
         seeds, scans = np.array([request.seeds[name] for name in names]), self._scans[positions]
-        shares = (
-            scans / request.scans if request.scans else np.full(len(names), 1 / request.clients)
-        )
+        equal = np.full(len(self._scans), 1 / request.clients)
+        every_share = self._scans / request.scans if request.scans else equal
+        shares = every_share[positions]
         losses, drops = np.zeros(len(names)), np.ones(len(names))
         traffic = Counter(bytes_cut_up=0, bytes_cut_down=0)
         traffic["bytes_model"] = len(names) * self.learner.bytes_received(self.model.server)
@@ -172,6 +191,10 @@ class Site:
             "loss": losses @ scans,
             "loss_scale_drop": drops.sum(),
         }
+        for branch in request.apart:
+            held = self._held[branch]
+            counts[f"{branch}/share"] = shares @ held[positions]
+            counts[f"{branch}/whole"] = every_share @ held
         return self.learner.close() | sums.from_numbers(counts | traffic)
 
     def _train_alone(
@@ -182,9 +205,10 @@ class Site:
         result = self.client.train(
             self.clients[name].train, request.seeds[name], request.loss_scale
         )
+        lacking = self._lacking[self._positions[name]]
         if self.model.is_split:
-            self.link.end(result.steps, float(share))
-        return result, self.learner.end(result.steps, float(share))
+            self.link.end(result.steps, float(share), lacking)
+        return result, self.learner.end(result.steps, float(share), lacking)
 
     def _evaluate(self, request: requests.Evaluate, tensors: Tensors) -> Sums:
         rows, predictions = self._predict(request, tensors)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
 
-from fedad.models.split import Side
 from fedad.models.tensors import Tensors, size_in_bytes
 from fedad.training.aggregator import ClientContext, overrides
 from fedad.training.client import Client
@@ -27,10 +26,21 @@ _CLIENT_HOOKS = ("personal", "reference", "correct", "client_update")
 
 
 class StackedClients:
-    """Trains groups of a site's clients together. `rows` has each client's training rows."""
+    """Trains groups of a site's clients together.
 
-    def __init__(self, client: Client, rows: Sequence[np.ndarray], recipe: Recipe) -> None:
-        self.client, self.learner = client, client.learner
+    `rows` has each client's training rows, and `lacking` the branches for which it has no input.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        rows: Sequence[np.ndarray],
+        lacking: Sequence[tuple[str, ...]],
+        recipe: Recipe,
+    ) -> None:
+        self.client, self.learner, self.lacking = client, client.learner, lacking
+        patterns = {own: number for number, own in enumerate(sorted(set(lacking)))}
+        self.pattern = np.array([patterns[own] for own in lacking], int)
         self.sampler = client.loader.sampler(rows, recipe.batches)
         model, arrays, aggregator = client.model, client.loader.arrays, recipe.aggregator
         inputs = sum(a[0].size for a in (arrays.table, arrays.pictures) if a is not None)
@@ -56,7 +66,7 @@ class StackedClients:
         steps, samples = self.sampler.steps[clients], self.sampler.samples[clients]
         # A stack runs as long as its largest client, so its clients differ at most twofold.
         kinds = np.ceil(np.log2(steps)).astype(int) if self.pads else samples
-        kinds = 2 * kinds + (self.sampler.pictured_count[clients] > 0)
+        kinds = kinds * len(self.pattern) + self.pattern[clients]  # and they have the same inputs
         order = np.lexsort((-steps, kinds))
         for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
             for group in np.array_split(alike, max(1, -(-len(alike) // self.capacity))):
@@ -77,7 +87,7 @@ class StackedClients:
         parts = torch.tensor(real / drawn.sizes.clip(1)[..., None], dtype=torch.float32).to(device)
         pictured, one = bool(self.sampler.pictured_count[clients[0]]), torch.ones((), device=device)
 
-        losses, sent = [], 0
+        losses, sent, lacking = [], 0, self.lacking[clients[0]]
         for step, size in enumerate(drawn.sizes.max(axis=0).tolist()):
             pictures = drawn.pictures[:, step, :size] if pictured else None
             batch = loader.gather(drawn.rows[:, step, :size], pictures)
@@ -88,7 +98,7 @@ class StackedClients:
             # A client that has finished idles on with the others, and its update is taken now.
             if len(done := np.flatnonzero(steps == step + 1)):
                 finished = slice(done[0], done[-1] + 1)
-                sent = stack.end_all(finished, step + 1, shares[finished])
+                sent = stack.end_all(finished, step + 1, shares[finished], lacking)
         summed = (torch.stack(losses, dim=1).cpu().numpy() * drawn.sizes).sum(axis=1)
         return summed / drawn.sizes.sum(axis=1), sent
 
@@ -124,7 +134,7 @@ class _Stack(Learner):
         parameters = {
             name: state[name].detach().requires_grad_() for name in single.side.parameters
         }
-        side = Side(single.side.modules, parameters, state)
+        side = replace(single.side, parameters=parameters, state=state)
         super().__init__(side, single.norms, single.aggregator, single.settings, single.hardware)
         self.single, self.counters = single, stacked(single.counters)
         self.tensors = state | parameters | self.counters
@@ -156,12 +166,14 @@ class _Stack(Learner):
         return vmap(one)(context.start, context.state)
 
     @torch.no_grad()
-    def end_all(self, clients: slice, steps: int, shares: np.ndarray) -> int:
+    def end_all(
+        self, clients: slice, steps: int, shares: np.ndarray, lacking: Sequence[str]
+    ) -> int:
         """Add these clients' updates to the single learner's sum. Return the bytes of one."""
 
         def one(trained: Tensors, start: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
             return self.update(
-                trained, replace(self.context, start=start, state=state, steps=steps)
+                trained, replace(self.context, start=start, state=state, steps=steps), lacking
             )
 
         given = self.trained(), self.context.start, self.context.state

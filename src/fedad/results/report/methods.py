@@ -192,8 +192,13 @@ def _model(one: Configuration) -> Sentences:
 
 def _federation(one: Configuration) -> Sentences:
     s = one.settings
+    withheld = one.runs[0].run.config.get("withhold") or ()
+    lacking = [
+        f"the {i} from {series(c.split('|'))}" for i, _, c in (w.partition("=") for w in withheld)
+    ]
+    found = {"withhold": f"we withheld {', and '.join(lacking)}" if lacking else ""}
     if s["setting"] == "centralized":
-        return {"setting": "all training data was pooled"}
+        return found | {"setting": "all training data was pooled"}
     if s["setting"] == "vertical":
         return {
             "setting": "one party held the images and another the table and the labels, and they "
@@ -206,7 +211,7 @@ def _federation(one: Configuration) -> Sentences:
         "site": "by site",
     }
     way = ways[str(s["partition.name"])]
-    found = {"clients": f"people were assigned to {count(one.clients, 'client')} {way}"}
+    found = {"clients": f"people were assigned to {count(one.clients, 'client')} {way}"} | found
     if s["setting"] == "isolated":
         return found | {"setting": "each client trained and tested a model of its own"}
     if s["agg.name"] == "ridge":
@@ -219,7 +224,8 @@ def _federation(one: Configuration) -> Sentences:
     found |= {
         "round": f"in each round, {who} trained for {epochs}",
         "aggregator": f"models were combined by {method}{f', with {series(own)}' if own else ''}",
-        "weighting": f"clients were weighted {weights}",
+        "weighting": f"clients were weighted {weights}"
+        + (", and each branch was averaged over those with its input" if lacking else ""),
     }
     if s["split"] != "none":
         extras = {"labels kept at the client": s["u_shaped"], "8-bit activations": s["quantize"]}
