@@ -143,7 +143,7 @@ def test_a_model_trained_alone_ignores_an_input_that_it_never_had(small):
     def scores(*withheld):
         words = small(*QUICK, "setting=isolated", f"withhold=[{','.join(withheld)}]")
         crossed = pd.read_csv(fedad.train(*words).path / "cross_site.csv")
-        return crossed[crossed["trained_on"] == "client-1"]["loss"]
+        return crossed[crossed["trained_on"] == "client-1"][["auc", "brier"]]
 
     for name in ("image", "table"):
         np.testing.assert_allclose(

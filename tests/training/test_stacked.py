@@ -130,8 +130,8 @@ def test_dropout_drops_each_unit_independently(rate):
 
 @pytest.mark.parametrize("name", [name for name in aggregators.BY_NAME if name != "ridge"])
 def test_clients_with_different_inputs(make_loop, name):
-    many = ("data.people=150", "clients=12", "batch_size=16", "fraction=0.9", f"agg={name}")
+    many = ("data.people=100", "clients=12", "local_epochs=2", "fraction=0.9", f"agg={name}")
     clients = [f"client-{number:02}" for number in range(1, 13)]
     lacking = f"withhold=[image={'|'.join(clients[:4])},table={'|'.join(clients[4:8])}]"
     small = ("backbone.pool=[stem]", "view=[axial,coronal]", "backbone.table.batch_norm=true")
-    assert_same_either_way(make_loop, *FROZEN, *small, *many, lacking)
+    assert_same_either_way(make_loop, *FROZEN, *small, *many, lacking, "oversample=false", rows=6)
