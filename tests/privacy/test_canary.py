@@ -30,9 +30,10 @@ CANARIES, ROUNDS, EPSILON, DELTA = 1600, 3, 3.0, 1e-5
 @pytest.fixture(scope="module")
 def planted(study):
     names = [f"c{number}" for number in range(CANARIES)]
-    rows = study.rows.iloc[np.arange(CANARIES) % 2].assign(subject=names, image="0.png")
+    rows = study.rows.iloc[np.arange(CANARIES) % 2].assign(subject=names, age=np.arange(CANARIES))
+    rows = rows.drop(columns="image")
     config = study.config(
-        f"rounds={ROUNDS}", "data.columns.image=null", rows=rows.drop(columns="image")
+        f"rounds={ROUNDS}", "data.columns.image=null", "data.features=[age]", rows=rows
     )
     dataset = load_dataset(config)
     features = pd.DataFrame(1e3 * np.eye(CANARIES), columns=names)

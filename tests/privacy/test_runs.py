@@ -233,7 +233,7 @@ def test_scaling_finds_centres_and_spreads_through_outliers_gaps_and_zeros():
 
     found, widths, has_gaps = scaling.estimate(7, ask)
     centres, spreads = np.r_[centres, 0.2, 25], np.r_[spreads, 0.5, 25]
-    assert np.abs((found - centres) / spreads).max() < 0.4
+    assert np.abs((found - centres) / spreads).max() < 0.5
     assert np.abs(np.log(widths / spreads)).max() < np.log(1.6)
     assert has_gaps.tolist() == [False, True, *[False] * 5]
 

@@ -50,7 +50,7 @@ def neighbours(study, monkeypatch, person, settings, images=False):
     def replay(exact, bound, noise_multiplier):
         before, noise, noisy = first[len(moves)]
         assert noise == noise_multiplier
-        moves.append((exact - before).norm().item() / bound)
+        moves.append((exact - before).double().norm().item() / bound)
         return noisy.clone()
 
     monkeypatch.setattr(mechanism, "add_noise", record)
@@ -59,7 +59,7 @@ def neighbours(study, monkeypatch, person, settings, images=False):
     added = study.train(*settings, rows=pd.concat([person, study.rows]), images=images)
 
     assert len(moves) == len(first)
-    assert all(move <= 1 for move in moves)  # which NaN is not
+    assert np.max(moves) <= 1  # which NaN is not
     assert max(moves) > 0.5
     models = [(run.path / "model.safetensors").read_bytes() for run in (without, added)]
     assert models[0] == models[1]

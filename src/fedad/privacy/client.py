@@ -31,7 +31,7 @@ class PrivateClient:
     def __init__(self, client: Client, recipe: Recipe) -> None:
         self.client, self.loader, self.learner = client, client.loader, client.learner
         self.batch_size = recipe.batches.batch_size
-        network = client.model.network.eval()
+        network = client.model.network
         self.gradients = PersonGradients(network, client.loss, recipe.privacy)
         # The user's network or loss might mix samples, so it sees one person at a time.
         is_ours = recipe.loss is None and recipe.model.backbone.target is None

@@ -51,6 +51,7 @@ class PrivateSite(Site):
     def build(self, request: requests.Build, model: SplitModel, link: Link) -> None:
         if self.hardware.device.type == "cuda":  # TF32 rounds by the size of the batch
             torch.backends.cudnn.allow_tf32 = False
+        model.network.eval()  # before the features are computed: BatchNorm must not mix people
         if self.recipe.model.backbone.target:
             _require_separate_samples(model)
         super().build(request, model, link)
@@ -206,7 +207,7 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
 @torch.no_grad()
 def _require_separate_samples(model: SplitModel) -> None:
     """Frozen features and predictions are computed in batches of several people."""
-    network = model.network.eval()
+    network = model.network
     generator = torch.Generator().manual_seed(0)
     images = torch.rand(3, *network.settings.sample_shape, generator=generator)
     images[2] = images[2] ** 4
