@@ -11,7 +11,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fedad.errors import ConfigError, RunError
+from fedad.data.features import TableEncoder
+from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors as named_tensors
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
@@ -51,6 +52,8 @@ class PrivateSite(Site):
     def build(self, request: requests.Build, model: SplitModel, link: Link) -> None:
         if self.hardware.device.type == "cuda":  # TF32 rounds by the size of the batch
             torch.backends.cudnn.allow_tf32 = False
+        if request.encoder:
+            _require_same_kinds(self.dataset.manifest.features, request.encoder)
         model.network.eval()  # before the features are computed: BatchNorm must not mix people
         if self.recipe.model.backbone.target:
             _require_separate_samples(model)
@@ -131,7 +134,8 @@ class PrivateSite(Site):
         if source == "features":
             return self._feature_sum(rows, shares, given)
         if source == "table":
-            values = _numbers(self.dataset.manifest.features.iloc[rows][list(request.thresholds)])
+            table = self.dataset.manifest.features.reindex(columns=list(request.thresholds))
+            values = table.iloc[rows].to_numpy(float, na_value=np.nan)
         elif source == "targets":
             objective = self.objective
             values = objective.numbers(objective.targets(self.dataset.manifest)[rows])
@@ -200,8 +204,10 @@ def column_kinds(table: pd.DataFrame) -> Vocabulary:
     return {n: () if pd.api.types.is_numeric_dtype(own) else TEXT for n, own in table.items()}
 
 
-def _numbers(table: pd.DataFrame) -> np.ndarray:
-    return table.to_numpy(float, na_value=np.nan)
+def _require_same_kinds(table: pd.DataFrame, encoder: TableEncoder) -> None:
+    numeric = table.select_dtypes("number").dropna(axis=1, how="all").columns
+    if odd := sorted(set(numeric) & set(encoder.columns) - set(encoder.numeric)):
+        raise DataError(f"The feature '{odd[0]}' holds numbers at one client and text at another")
 
 
 @torch.no_grad()

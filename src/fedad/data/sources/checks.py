@@ -100,10 +100,15 @@ def refuse_rescaled(features: pd.DataFrame, target: pd.Series, what: str) -> Non
         if len(np.unique(values[known])) >= _BEYOND_CHANCE:
             with np.errstate(all="ignore"):
                 correlation = np.corrcoef(values[known], target.to_numpy()[known])[0, 1]
-            if abs(correlation) > _SAME:
+            if abs(correlation) > _SAME and _ranks_agree(values[known], target.to_numpy()[known]):
                 raise DataError(
                     f"data.features must not include {name}: it is the {what}, in another unit."
                 )
+
+
+def _ranks_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """One row that is extreme in both is enough to make their plain correlation 1."""
+    return abs(pd.Series(first).rank().corr(pd.Series(second).rank())) > 0.9
 
 
 def _no_image_found(listing: Listing, image: str, example: Problem) -> str:

@@ -52,7 +52,9 @@ def probabilities(study: Study) -> ReportTable:
     return study.table("probabilities", caption, rows)
 
 
-def confusion(study: Study) -> Figure:
+def confusion(study: Study) -> Figure | None:
+    if not all(run.facts.confusion for one in study.featured for run in one.runs):
+        return None  # a private deployment has only noisy scores
     classes = study.facts.classes
     canvas = Canvas(study, len(study.featured), 2.1)
     for axes, one in zip(canvas.axes, study.featured, strict=True):
