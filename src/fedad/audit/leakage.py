@@ -19,10 +19,11 @@ from fedad.data.dataset import Dataset
 from fedad.data.people import gather
 from fedad.data.splitting import SplitSettings, split
 from fedad.errors import ConfigError
-from fedad.results.estimates import Predictions, estimate
+from fedad.results.estimates import LEVEL, Predictions, chance_p, estimate
 from fedad.results.report.figure import COLOURS, GUIDE
 from fedad.results.run import Run
 from fedad.results.scorers import Scorer, scorer_for
+from fedad.results.scoring import client_matters
 from fedad.results.wording import series
 from fedad.seeds import generator
 
@@ -92,12 +93,18 @@ def _assess(run: Run, unit: str) -> dict[str, Any]:
     tested = people(run.predictions)
     trained = people(run.cohort[run.cohort["role"] == "train"])
     scorer, table = scorer_for(run.result), run.predictions.assign(subject=np.asarray(tested))
-    intervals = estimate(scorer, Predictions.of(scorer, table)).stored()["intervals"]
+    by_client = client_matters(run.path, run.config, run.result)
+    predictions = Predictions.of(scorer, table, by_client)
+    intervals = estimate(scorer, predictions).stored()["intervals"]
     row = {"people": tested.nunique(), "scans": len(tested), "seen": tested.isin(trained).mean()}
     for name in _metrics(scorer):
         row |= columns(name, run.result["test"][name], intervals[name])
         row[f"{name}_chance"] = run.result["baseline"][name]
     chance = {f"{name}_chance": level for name, level in scorer.chance.items()}
+    # Even shuffled labels differ in their mix from client to client, which a model can learn.
+    within, name = estimate(scorer, predictions, "within"), scorer.tested[0]
+    row |= columns("within", within.scores[name], within.interval(name))
+    row |= {"within_by": predictions.strata_name, "within_p": chance_p(scorer, within)}
     return row | chance | {"best_round": run.result["best_round"], "run": run.path.name}
 
 
@@ -117,6 +124,8 @@ def _describe(scorer: Scorer, table: pd.DataFrame) -> str:
         "Seen": table["seen"].map("{:.0%}".format),
         **{scorer.title(name): shown(table, name) for name in _metrics(scorer)},
     }
+    if strata := max(table["within_by"], key=len):
+        cells[f"{scorer.title(scorer.tested[0])} within {strata}"] = shown(table, "within")
     return (
         f"Test scores [95 % interval over people]\n{aligned(cells)}\n"
         f"Chance is {series(chance)}.\n"
@@ -126,10 +135,8 @@ def _describe(scorer: Scorer, table: pd.DataFrame) -> str:
 
 def _verdict(scorer: Scorer, table: pd.DataFrame) -> Iterator[str]:
     scores = table.set_index(["split_by", "labels"])
-    low, gain = scores[f"{scorer.headline}_low"], scores[scorer.headline]
-    above = pd.concat(
-        [scores[f"{n}_low"] > level for n, level in scorer.chance.items()], axis=1
-    ).any(axis=1)
+    low, gain = scores["within_low"], scores[scorer.headline]
+    above = scores["within_p"] < LEVEL
     if low.isna().any():
         yield "The test set is too small to tell a score from chance."
     elif above["person", "shuffled"]:
