@@ -193,6 +193,24 @@ def test_predictions_repeat_the_runs_and_know_people_by_either_image(run, table,
         fedad.predict(run, pet)
 
 
+def test_a_cohort_with_only_some_of_the_images_is_evaluated(run, table, tmp_path):
+    words = ("data.columns.image=mri", f"data.table={table('whole')}")
+    scored = fedad.evaluate(run, *words, output_dir=tmp_path)
+    alone = scored.predictions.set_index("subject")["p_b"]
+    stored = run.predictions.set_index("subject")["p_b"]
+    without_pet = [name for name in alone.index if int(name[1:]) % 7 == 0]
+    assert without_pet
+    np.testing.assert_allclose(alone[without_pet], stored[without_pet], atol=1e-4)
+
+
+def test_the_cost_of_a_cut_doubles_with_a_second_view(tmp_path):
+    def flops(view):
+        words = ("backbone=resnet10t", "data.people=30", *SMALL, view, f"output_dir={tmp_path}")
+        return fedad.cuts(*words).table["client_flops_per_sample"]
+
+    np.testing.assert_allclose(flops("view=[axial,coronal]"), 2 * flops("view=axial"), rtol=1e-3)
+
+
 def test_a_warm_start_knows_people_by_either_image(run, table, tmp_path):
     def edit(frame):
         frame["subject"] = "other-" + frame["subject"]

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import fedad
 from fedad.deploy.job import kit_name
 from fedad.deploy.machine import Consent
+from fedad.errors import DataError
 
 FROZEN = "backbone.freeze=stage4 backbone.standardize=true augment.enabled=false"
 EVERYTHING = Consent(unmasked=True, cut="stem", labels=True, min_people=1)
@@ -226,4 +227,7 @@ def test_a_site_may_have_only_some_of_a_rows_images(
     settings = (both, "split=stage2", "u_shaped=false")
     simulated = hospitals.simulate(tmp_path / "simulated", *settings, table, "withhold=[pet=south]")
     consortium.own = {"north": [both, table]}
+    with pytest.raises(DataError, match="Only one site has one of the model's inputs"):
+        consortium.run(*settings)
+    consortium.unmasked = True
     assert_same_run(consortium.run(*settings), simulated, tmp_path)

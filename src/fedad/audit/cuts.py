@@ -30,6 +30,8 @@ _TRAFFIC = dict(zip(costs.BYTES, ("cut, up", "cut, down", "model"), strict=True)
 def compare(config: Config, speeds: Speeds, output: Path | None = None) -> Findings:
     if not config.backbone.networks:
         raise ConfigError(f"backbone={config.backbone.name} has no image stages to cut")
+    if config.withhold:
+        raise ConfigError("fedad cuts is for clients that have every input: leave out withhold")
     if config.setting != "federated":
         raise ConfigError(f"setting={config.setting} has no server: use setting=federated")
     if Recipe.of(config).is_closed_form:

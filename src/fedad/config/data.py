@@ -49,8 +49,8 @@ class Columns(Section, frozen=True):
             return self
         if not set(own) <= set(wanted):
             raise ConfigError(
-                f"data.columns.image must name {len(wanted)} of a row's images, in the model's "
-                f"order, or some of those by the model's names: {', '.join(wanted)}"
+                "data.columns.image must name as many columns as the model reads, or some of "
+                f"those by the model's names: {', '.join(wanted)}"
             )
         return replace(self, image=tuple(name if name in own else "" for name in wanted))
 

@@ -159,6 +159,7 @@ def _exports(dataset: Dataset, config: Config) -> Iterator[tuple[str, Writer]]:
     write = _write_volume if as_volumes else _write_slice
     names: dict[str, dict[tuple[int, int], str]] = {}
     for image, alone, _ in _each_image(dataset, config):
+        assert alone.pixels
         own, tag = names.setdefault(image or "image", {}), f"_{_file_name(image)}" if image else ""
         for row in rows.index[alone.manifest.rows["image"] != ""]:
             label, subject = (_file_name(rows.at[row, column]) for column in ("label", "subject"))

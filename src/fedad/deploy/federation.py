@@ -175,6 +175,11 @@ class Deployment:
                     f"Only one site reports on {name} people, so the sum would be its own counts. "
                     "That needs --unmasked"
                 )
+        if self.job.masked and any(n.startswith("holders/") and c == 1 for n, c in counts.items()):
+            yield (
+                "Only one site has one of the model's inputs, so that branch's sum would be the "
+                "site's own update. That needs --unmasked"
+            )
         if twins := sum(n for h, n in self._hashes.items() if h.startswith("rows ") and n > 1):
             yield f"{twins} of the sites read the same rows"
 

@@ -129,7 +129,10 @@ class MachineSettings(Struct, frozen=True):
             raise Refusal("; ".join(objections))
         reads_table = config.backbone.reads_table and not self._lacks_table(config)
         try:
-            columns = self.data.columns.for_model(config.data.columns)
+            columns = self.data.columns
+            columns = (
+                columns.for_model(config.data.columns) if config.backbone.networks else columns
+            )
         except ConfigError as error:
             raise Refusal(f"the site's {error}") from None
         data = replace(

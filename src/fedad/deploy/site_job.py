@@ -26,14 +26,14 @@ from fedad.errors import RunError
 from fedad.files import atomic
 from fedad.models import model_io
 from fedad.models.network import Network
-from fedad.models.settings import without_weights
+from fedad.models.settings import ModelSettings, without_weights
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
 from fedad.notes import Note
 from fedad.results import scoring, summed
 from fedad.results.recorder import write_table
 from fedad.seeds import digest
-from fedad.training import requests
+from fedad.training import branches, requests
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
 from fedad.training.site import ClientRows
@@ -149,12 +149,14 @@ class SiteJob:
 
         reported = {role: 0 if role in self.withheld else people[role] for role in SET_NAMES}
         labels = self.training["label"]
+        held = branches.held(dataset, ModelSettings.of(self.config), [self.rows["train"]])
         counts = {
             "people": sum(people.values()),
             "scans": len(dataset.fingerprints),
             "classes": [(labels == name).sum() for name in dataset.manifest.classes],
             **{f"people/{role}": count for role, count in reported.items()},
             **{f"sites/{role}": count > 0 for role, count in reported.items()},
+            **{f"holders/{branch}": own.sum() for branch, own in held.items()},
         }
         return from_numbers(counts)
 

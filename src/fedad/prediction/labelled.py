@@ -142,12 +142,7 @@ def _columns(config: Config, typed: Collection[str], trained: Columns) -> Column
         names["label"] = trained.label
     names = {job: name for job, name in names.items() if f"data.columns.{job}" not in typed}
     columns = msgspec.structs.replace(data.columns, **names)
-    if config.backbone.networks and len(columns.images) != len(trained.images):
-        raise ConfigError(
-            f"The model reads the image columns {some(trained.images)}: name as many in "
-            "data.columns.image."
-        )
-    return columns
+    return columns.for_model(trained) if config.backbone.networks else columns
 
 
 def _for_model(
@@ -174,7 +169,6 @@ def _for_model(
     chosen = data.classes if "data.classes" in typed else classes or None
     return msgspec.structs.replace(
         data,
-        columns=data.columns.for_model(trained.columns),
         classes=chosen,
         features=columns,
         categorical=tuple(name for name in columns if encoder and name not in encoder.numeric),

@@ -194,7 +194,8 @@ def _federation(one: Configuration) -> Sentences:
     s = one.settings
     withheld = one.runs[0].run.config.get("withhold") or ()
     lacking = [
-        f"the {i} from {series(c.split('|'))}" for i, _, c in (w.partition("=") for w in withheld)
+        f"the {name} input from {series(clients.split('|'))}"
+        for name, _, clients in (entry.partition("=") for entry in withheld)
     ]
     found = {"withhold": f"we withheld {', and '.join(lacking)}" if lacking else ""}
     if s["setting"] == "centralized":
