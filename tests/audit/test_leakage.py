@@ -52,6 +52,17 @@ def test_shuffled_demo_labels_score_at_chance_when_split_by_person(tmp_path):
     assert "Synthetic" in findings.summary
 
 
+def test_a_model_that_knows_only_its_clients_mix_of_labels_is_no_leak(write_scans, tmp_path):
+    data = write_scans(tmp_path, 400, pictured=lambda person: False)
+    skewed = ["setting=isolated", "partition=dirichlet", "partition.alpha=0.3", "clients=4"]
+    settings = [*data, "backbone=mlp", "lr=0.02", "rounds=3", "oversample=false", *skewed]
+    findings = fedad.audit_leakage(*settings, output_dir=tmp_path / "runs")
+    shuffled = findings.table.set_index("labels").loc["shuffled"]
+    assert shuffled["auc_low"] > 0.5
+    assert shuffled["within_by"] == "site and client"
+    assert "shuffled labels score no better than chance" in findings.summary
+
+
 def test_one_image_a_person_is_said_and_not_trained_twice(write_scans, tmp_path, capsys):
     data = write_scans(tmp_path, 12, pictured=lambda person: False)
     settings = [*data, *TABLE_ONLY, "rounds=1", f"output_dir={tmp_path}/runs"]
