@@ -167,7 +167,8 @@ def _train(
     if driver.recipe.is_closed_form:
         details["head_settings"] = head_settings(driver.recipe.model.backbone)
     network, whole = driver.model.network, federation.self_contained
-    model_io.save(federation.folder, network, trained, federation.clients, details, whole)
+    if not (whole and driver.recipe.is_vertical):  # deployed parties keep their own branches
+        model_io.save(federation.folder, network, trained, federation.clients, details, whole)
     fitted = {key: details[key] for key in ("threshold", "recalibration") if details.get(key)}
     return provenance.outcome_facts(history, best.round) | fitted
 

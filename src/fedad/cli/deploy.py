@@ -6,6 +6,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
 from fedad.config import STAGES
 from fedad.console import say
@@ -34,7 +35,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from fedad.deploy.machine import Consent
+    from fedad.deploy.machine import Consent, Matching
 
     parser = argparse.ArgumentParser(
         prog="fedad deploy",
@@ -69,6 +70,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--sum-with", type=_names, metavar="A,B", help=about)
     add("--allow-cut", choices=STAGES, help="send activations from this stage or a later one")
     add("--allow-labels", action="store_true", help="send labels too, for u_shaped=false")
+    about = "as the clinic of a vertical job: send this site gradients, which reveal labels"
+    add("--allow-gradients-to", metavar="SITE", help=about)
+    about = "as its imaging centre: send this site the image branch's outputs"
+    add("--allow-outputs-to", metavar="SITE", help=about)
+    about = (
+        "find people who are at another site too: count shared IDs and images (the default), also "
+        "name those who must be left out, count only images as the IDs are this site's own, or none"
+    )
+    add("--match", choices=get_args(Matching), default=Consent().matching, help=about)
     about = "run only private jobs, whose epsilons may add up to this over the site's lifetime"
     add("--budget", type=float, metavar="EPSILON", help=about)
     about = "the same for delta (%(default)s)"
@@ -77,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ledger", type=user_path, metavar="FILE", help=about)
     add = parsers["submit"].add_argument
     add("--sites", type=_names, metavar="A,B", help="the sites that take part (all)")
+    add("--images-at", metavar="SITE", help="for setting=vertical: the site that has the scans")
     for name in ("server", "site"):
         about = "let jobs import this module of yours; may be repeated"
         add = parsers[name].add_argument
@@ -131,12 +142,15 @@ def _server(options: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _site(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.data.sources import Lacks
     from fedad.deploy import site_data
     from fedad.deploy.kit import Kit
     from fedad.deploy.machine import Consent, MachineSettings
 
     kit = Kit.open(options.folder, "site")
     name, peers = kit.card.name, options.sum_with
+    kit.known("--allow-gradients-to", [*filter(None, [options.allow_gradients_to])])
+    kit.known("--allow-outputs-to", [*filter(None, [options.allow_outputs_to])])
     consent = Consent(
         modules=tuple(options.allow),
         sum_with=frozenset({name, *kit.known("--sum-with", peers)}) if peers else None,
@@ -144,13 +158,17 @@ def _site(options: argparse.Namespace, overrides: list[str]) -> None:
         cut=options.allow_cut,
         labels=options.allow_labels,
         min_people=options.min_people,
+        matching=options.match,
+        gradients_to=options.allow_gradients_to,
+        outputs_to=options.allow_outputs_to,
         budget=options.budget,
         budget_delta=options.budget_delta,
         ledger=str(options.ledger.absolute()) if options.ledger else f"{kit.path}-ledger.json",
     )
     machine = MachineSettings.typed(overrides, consent, site=True)
     process = kit.prepare(machine)
-    rows = site_data.read(machine.data, name, machine.task).rows
+    lacks: Lacks = "labels" if consent.outputs_to else "files" if consent.gradients_to else None
+    rows = site_data.read(machine.data, name, machine.task, lacks).rows
     scans = "synthetic scans" if machine.data.name == "demo" else "scans"
     say(f"Site {name} has {len(rows)} {scans} of {rows['subject'].nunique()} people.")
     if options.budget:
@@ -181,5 +199,7 @@ def _submit(options: argparse.Namespace, overrides: list[str]) -> None:
         )
     if unused := unshared(overrides):
         say(f"Each machine has its own {', '.join(unused)}, so the job does not set them.")
-    job = DeployedJob.of(config, sites, options.quorum, options.timeout, options.unmasked)
+    job = DeployedJob.of(
+        config, sites, options.quorum, options.timeout, options.unmasked, options.images_at
+    )
     submit(kit, job, Path(config.output_dir))

@@ -26,7 +26,7 @@ def check_vertical(config: "Config") -> None:
         f"u_shaped=true: {uncut}": config.u_shaped,
         f"quantize=true: {uncut}": config.quantize,
         f"fraction={config.fraction}: every round needs both parties": config.fraction < 1,
-        "withhold: each party has one input already": bool(getattr(config, "withhold", ())),
+        "withhold: each party has one input already": bool(config.withhold),
     }
     for reason, found in unfit.items():
         if found:

@@ -1,6 +1,6 @@
 """Decoded images, ready for a network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,6 +68,11 @@ def join_fingerprints(columns: Sequence[Sequence[str]]) -> tuple[str, ...]:
 def each_file(fingerprint: str) -> Iterator[str]:
     """The fingerprints of a row's files, by any of which its person is recognised."""
     return filter(None, fingerprint.split(_BETWEEN_FILES))
+
+
+def rename_files(fingerprint: str, rename: Callable[[str], str]) -> str:
+    """A row's fingerprint, with that of each of its files replaced."""
+    return _BETWEEN_FILES.join(map(rename, each_file(fingerprint)))
 
 
 def row_shape(settings: ImageSettings) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ from fedad.data.holdout import (
 )
 from fedad.data.manifest import Manifest
 from fedad.data.partition import assign_clients, independent_clients
-from fedad.data.people import People, gather
+from fedad.data.people import People, gather, loose_id, name_keys
 from fedad.errors import ConfigError, DataError
 from fedad.notes import Note, some
 
@@ -39,11 +39,12 @@ class SplitSettings(Struct, frozen=True):
     partition: Partition = Partition("iid")
     clients: int = 1
     privacy: Privacy = Privacy()
+    by_id: bool = False  # at a deployed site: an ID gets the role that it gets at any other
 
     @property
     def independent(self) -> bool:
         """Whether a person's role and client must not depend on anybody else."""
-        return self.privacy.epsilon is not None
+        return self.by_id or self.privacy.epsilon is not None
 
 
 def split(
@@ -93,6 +94,9 @@ def split_site(
     people, rows = people_of(manifest, fingerprints), manifest.rows.drop(columns="role")
     if is_test_site:
         return Cohort(rows.assign(role="test", client=name), (name,), people.notes)
+    if settings.by_id:
+        keys = pd.Series(name_keys(map(loose_id, rows["subject"])))
+        people = replace(people, key=keys.groupby(people.of_row).min().to_numpy())
     roles, _, notes = _roles(manifest.rows, fingerprints, settings, people)
     rows = rows.assign(role=np.array(ROLES)[roles[people.of_row]], client=name)
     if settings.test_site is not None:

@@ -3,6 +3,7 @@
 import hashlib
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 import torch
@@ -13,10 +14,11 @@ from fedad.deploy.job import Refusal
 from fedad.deploy.kit import Kit, certified_name
 from fedad.deploy.machine import MachineSettings
 from fedad.deploy.masking import Masker, MaskingError, layout_of
+from fedad.deploy.peers import Peers
 from fedad.deploy.private_job import PrivateSiteJob
 from fedad.deploy.site_job import SiteJob
+from fedad.deploy.vertical import ClinicJob, ImagingJob
 from fedad.errors import FedadError
-from fedad.models.tensors import Tensors
 from fedad.training.requests import Train
 from fedad.training.site import Diverged
 
@@ -26,8 +28,8 @@ class SiteEndpoint:
 
     def __init__(self, kit: Kit, machine: MachineSettings, server: m.Channel) -> None:
         self.kit, self.name, self.machine, self.server = kit, kit.card.name, machine, server
-        self.work: SiteJob | None = None
-        self.masker: Masker | None = None
+        self.work: SiteJob | ImagingJob | None = None
+        self.masker: Masker | None = None  # unless the site is the job's only one
         # Calls arrive on many threads, and torch keeps its device and its thread pool per thread.
         self._worker = ThreadPoolExecutor(1)
 
@@ -52,7 +54,7 @@ class SiteEndpoint:
         say(f"Site {self.name}: {detail}")
         return m.encode(m.Failure(reason))
 
-    def _handle(self, frame: bytes) -> tuple[m.Answer, Tensors]:
+    def _handle(self, frame: bytes) -> m.Message:
         work = self.work
         call, tensors = m.decode(frame, m.Call, work.hardware.device if work else m.CPU)
         request = call.request
@@ -62,11 +64,14 @@ class SiteEndpoint:
             raise Refusal("a job begins with one Join")
         if isinstance(request, m.Save):
             return work.save(request, tensors), {}
-        if self.masker is None:
-            return m.Plain(), work.answer(request, tensors)
-        if isinstance(request, m.ShareKeys):
+        if self.masker and isinstance(request, m.ShareKeys):
             self.masker.agree({certified_name(site): key for site, key in request.keys.items()})
             return m.Plain(), {}
+        if isinstance(request, m.Relayed):
+            answer = partial(self._answer_peer, work, request.sender)
+            return m.Plain(), self.peers.serve(request.sender, tensors, answer)
+        if self.masker is None or not work.job.masked:
+            return m.Plain(), work.answer(request, tensors)
 
         if isinstance(request, Train) and request.seeds.keys() != set(work.job.trainers):
             raise Refusal("a masked round must include every training site")
@@ -80,17 +85,25 @@ class SiteEndpoint:
         words = self.masker.mask(call.number, question.digest(), sums)
         return m.Masked(layout_of(sums)), {"words": words}
 
+    def _answer_peer(self, work: SiteJob | ImagingJob, site: str, frame: bytes) -> bytes:
+        return m.encode(
+            *work.answer_peer(site, *m.decode(frame, m.PeerRequest, work.hardware.device))
+        )
+
     def _join(self, request: m.Join) -> m.Offer:
         job = request.job
         job.config.check()
         config = self.machine.accept(job, self.name, self.kit.card.sites)
-        if job.masked:
-            sites = frozenset(map(certified_name, job.sites))
+        if job.masked or len(job.members) > 1:
+            sites = frozenset(map(certified_name, job.members))
             terms = msgspec.json.encode(job)
             self.masker = Masker(certified_name(self.name), sites, self.kit.identity(), terms)
         say(" ".join([f"Site {self.name} joins a job.", *job.disclosures()]))
-        kind = SiteJob if config.privacy.epsilon is None else PrivateSiteJob
-        self.work = kind(self.name, job, config, self.machine, self.server)
+        kind: type[SiteJob | ImagingJob] = PrivateSiteJob if config.privacy.epsilon else SiteJob
+        if job.imaging:
+            kind = ImagingJob if self.name == job.imaging else ClinicJob
+        self.peers = Peers(self.name, self.masker, self.server)
+        self.work = kind(self.name, job, config, self.machine, self.server, self.peers)
         hardware, key = self.work.hardware, self.masker and self.masker.signed_key
         minimum = self.machine.consent.min_people
         return m.Offer(hardware.precision, hardware.name, minimum, key)  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from fedad.console import say
 from fedad.data import sources
 from fedad.data.sources import labels
 from fedad.deploy import messages as m
+from fedad.deploy import shared_people
 from fedad.deploy.backend import RemoteBackend
 from fedad.deploy.job import DeployedJob, Refusal
 from fedad.deploy.machine import MachineSettings
 from fedad.deploy.site_group import SiteGroup, SitesLost
 from fedad.deploy.site_job import SET_NAMES, copy_checkpoints
+from fedad.deploy.vertical import VerticalRemoteBackend
 from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import weights
 from fedad.models.settings import without_weights
@@ -59,9 +62,9 @@ class Deployment:
         self._absent_from: dict[str, int] = {}
 
     def exchange(self, site: str, frame: bytes) -> bytes:
-        """Answer a site's call across the cut."""
+        """Answer a site's call across the cut, or pass on its call to another site."""
         if self.backend is None or site not in self.backend.sessions:
-            return m.encode(m.Failure("this job has no cut"))
+            return self.sites.relay(site, frame)
         return self.backend.sessions[site].answer(frame)
 
     def run(self) -> Run:
@@ -83,6 +86,7 @@ class Deployment:
         if self.backend and run.tested:  # until then, the sites keep their checkpoints
             with suppress(SitesLost):
                 self.sites.total(m.Close())
+                self.sites.tell_imaging(m.Close())
         return run
 
     def _go_on_without(self, loss: SitesLost) -> None:
@@ -112,9 +116,9 @@ class Deployment:
         own = Hardware.choose(self.machine.place(config))
         self.sites = sites = SiteGroup(job, self.channels, own.device)
         told = replace(job.config, backbone=without_weights(config.backbone))
-        offers = sites.ask(m.Join(replace(job, config=told)), m.Offer)
-        if job.masked:
-            sites.ask(m.ShareKeys({s: o.key for s, o in offers.items() if o.key}), m.Plain)
+        offers = sites.ask(m.Join(replace(job, config=told)), m.Offer, sites=job.members)
+        if keys := {site: offer.key for site, offer in offers.items() if offer.key}:
+            sites.ask(m.ShareKeys(keys), m.Plain, sites=job.members)
         precisions = {offer.precision for offer in offers.values()}
         precisions |= {own.precision} if config.split != "none" else set()
         precision: m.Precision = precisions.pop() if len(precisions) == 1 else "fp32"
@@ -123,15 +127,28 @@ class Deployment:
 
         classes = self._classes() if config.task == "classification" else ()
         self.objective = objective_for(config.task, classes, config.horizon)
-        counts = sites.total(m.Load(classes, precision))
-        self._counts: dict[str, Any] = {n: t.round().long().tolist() for n, t in counts.items()}
-        self._hashes = sites.names("hashes")
-        if problems := list(self._problems(max(offer.min_people for offer in offers.values()))):
-            raise DataError.listing("The sites' data cannot be used together", problems)
+        if job.imaging and not sites.total(m.Match("everybody"))["sharing"]:
+            raise DataError(
+                f"{job.sites[0]} and {job.imaging} have no people in common. Both must give a "
+                "person the same ID in data.columns.subject."
+            )
+        sites.tell_imaging(m.Load((), precision))
+        load = partial(self._load, min_people=max(offer.min_people for offer in offers.values()))
+        load(request := m.Load(classes, precision))
+        # Under privacy a role follows from the ID already, and no exact count may leave a site.
+        matches = len(job.sites) > 1 and not config.privacy.epsilon
+        self._shared = list(shared_people.keep_apart(sites, request, load)) if matches else []
         self._notes = sites.names("notes")
         self._vocabulary = self._categories() if config.backbone.reads_table else {}
         self.config = replace(config, data=sources.resolved(config.data, self._vocabulary))
         self.folder = self._locate()
+
+    def _load(self, request: m.Load, min_people: int) -> None:
+        counts, self._by_id = self.sites.total(request), request.by_id
+        self._counts: dict[str, Any] = {n: t.round().long().tolist() for n, t in counts.items()}
+        self._hashes = self.sites.names("hashes")
+        if problems := list(self._problems(min_people)):
+            raise DataError.listing("The sites' data cannot be used together", problems)
 
     def _classes(self) -> tuple[str, ...]:
         named = self.config.data.class_names
@@ -205,7 +222,7 @@ class Deployment:
 
     def facts(self) -> dict[str, Any]:
         counts, classes = self._counts, self.objective.facts()["classes"]
-        notes = []
+        notes = list(self._shared)
         for entry, sites in self._notes.items():
             text, important = json.loads(entry)
             times = f" This holds for {sites} sites." if sites > 1 else ""
@@ -218,6 +235,7 @@ class Deployment:
             **({"warm_start": {"people": 0, "known": False}} if from_file else {}),
             "deployed": True,
             "masked": self.job.masked,
+            **({"roles_by_id": True} if self._by_id or self.job.imaging else {}),
             "personal": overrides(build_aggregator(self.config.agg), "personal"),
             "identity": provenance.run_identity(self.config, self._key(), len(self.clients)),
             "device": self._devices,
@@ -238,8 +256,10 @@ class Deployment:
     def backends(self, recipe: Recipe, hardware: Hardware) -> Iterator[tuple[None, RemoteBackend]]:
         earlier = self._continues.name if self._continues else None
         self.sites.total(m.Open(self.folder.name, earlier))
+        self.sites.tell_imaging(m.Open(self.folder.name))
         states = self.folder / "checkpoints"
-        self.backend = RemoteBackend(self.sites, self._vocabulary, recipe, hardware, states)
+        kind = VerticalRemoteBackend if self.job.imaging else RemoteBackend
+        self.backend = kind(self.sites, self._vocabulary, recipe, hardware, states)
         yield None, self.backend
 
     def test(self, owner: str | None, driver: Driver, best: State) -> dict[str, Tensors]:
@@ -262,6 +282,7 @@ class Deployment:
             self._scores = summed.noisy(task, driver.evaluate("test", best.weights, best.round))
         details = task | {"table": msgspec.to_builtins(driver.encoder)}
         saved = self.sites.ask(m.Save(details, facts), m.Saved, self.backend.personal_tensors())
+        self.sites.tell_imaging(m.Save({}, {}))
         if own := {site: answer.scores for site, answer in saved.items() if answer.scores}:
             self._scores |= {"clients": own, "sites": own}
         return {}

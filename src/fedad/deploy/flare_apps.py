@@ -87,7 +87,7 @@ class ServerApp:
             channels = {
                 _plain(site.name): partial(self._call, site, job.timeout) for site in collab.clients
             }
-            if missing := sorted(set(job.sites) - set(channels)):
+            if missing := sorted(set(job.members) - set(channels)):
                 raise RunError(
                     f"A job starts with all its sites, and {', '.join(missing)} did not."
                 )

@@ -25,6 +25,7 @@ class DeployedJob(Struct, frozen=True):
         quorum: The fewest sites to go on with.
         timeout: For how many seconds a site may be silent.
         unmasked: Why the server must see each site's own values. Empty for secure aggregation.
+        imaging: The imaging centre of a vertical job. `sites` is then the clinic alone.
         code: A hash of fedad's computing code, and of the user's code that `config` names.
     """
 
@@ -34,6 +35,7 @@ class DeployedJob(Struct, frozen=True):
     timeout: float
     unmasked: tuple[str, ...]
     code: str
+    imaging: str | None = None
     version: str = __version__
     format: Literal[2] = 2
 
@@ -45,8 +47,11 @@ class DeployedJob(Struct, frozen=True):
         quorum: int | None = None,
         timeout: float = 300,
         unmasked: bool = False,
+        imaging: str | None = None,
     ) -> Self:
         """The job for the user's own `config`. `unmasked` gives up masks that it could keep."""
+        if imaging or config.setting == "vertical":
+            sites = [_clinic(config, sites, imaging)]
         quorum = len(sites) if quorum is None else quorum
         if not 1 <= quorum <= len(sites):
             raise ConfigError(f"--quorum must be from 1 to the number of sites, {len(sites)}")
@@ -68,7 +73,7 @@ class DeployedJob(Struct, frozen=True):
             "--unmasked": unmasked,
             "--quorum": quorum < len(sites),
             f"fraction={config.fraction}": config.fraction < 1,
-            "a single training site": trainers == 1,
+            "setting=vertical" if imaging else "a single training site": trainers == 1,
         }
         shared = replace(
             config,
@@ -85,11 +90,16 @@ class DeployedJob(Struct, frozen=True):
                 f"{', '.join(objects)}: a job needs code in a module that sites import"
             )
         why = tuple(reason for reason, holds in reasons.items() if holds)
-        return cls(shared, tuple(sites), quorum, timeout, why, _code_digest(shared))
+        return cls(shared, tuple(sites), quorum, timeout, why, _code_digest(shared), imaging)
 
     @property
     def masked(self) -> bool:
         return not self.unmasked
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Every kit that takes part."""
+        return (*self.sites, self.imaging) if self.imaging else self.sites
 
     @property
     def trainers(self) -> tuple[str, ...]:
@@ -112,7 +122,13 @@ class DeployedJob(Struct, frozen=True):
     def disclosures(self) -> Iterator[str]:
         """What the job takes from the sites, in a sentence or three."""
         config = self.config
-        if self.masked:
+        if self.imaging:
+            yield (
+                f"Vertical: {self.imaging} sends {self.sites[0]} the image branch's outputs, and "
+                "gets back gradients, which reveal the training labels. The server can read "
+                f"neither, and sees the counts and scores of {self.sites[0]}."
+            )
+        elif self.masked:
             yield "Masked: the server sees updates and counts only as sums over all the sites."
         else:
             why = " and ".join(self.unmasked)
@@ -141,6 +157,8 @@ def configure(overrides: Sequence[str]) -> Config:
     config = load(overrides if "split" in typed else ["split=none", *overrides])
     if config.partition.name != "site":
         raise ConfigError("A deployment's clients are its sites: use partition=site")
+    if config.setting == "vertical":
+        return config if "oversample" in typed else replace(config, oversample=False)
     if config.setting != "federated":
         raise ConfigError(
             f"setting={config.setting} cannot be deployed. A site that trains alone can use "
@@ -153,6 +171,24 @@ def kit_name(site: str) -> str:
     """A site's name in what a certificate allows: without accents, other letters in Punycode."""
     bare = "".join(c for c in unicodedata.normalize("NFKD", site) if not unicodedata.combining(c))
     return re.sub(r"[^\w-]+", "-", bare).encode("punycode").decode().strip("-_")[:50]
+
+
+def _clinic(config: Config, sites: Sequence[str], imaging: str | None) -> str:
+    if config.setting != "vertical":
+        raise ConfigError("--images-at is for setting=vertical")
+    if imaging not in sites or len(sites) != 2:
+        raise ConfigError(
+            "setting=vertical takes two sites, one of which has the images: add "
+            "--sites CLINIC,CENTRE --images-at CENTRE"
+        )
+    if config.oversample:
+        raise ConfigError(
+            "setting=vertical cannot be deployed with oversample=true: its repeats would show the "
+            "imaging centre who has a rare label"
+        )
+    if config.test_site is not None:
+        raise ConfigError("setting=vertical cannot be deployed with test_site: it has one clinic")
+    return next(site for site in sites if site != imaging)
 
 
 def _find(test_site: str, sites: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 from msgspec import Struct, field
@@ -28,6 +28,8 @@ _STUDY_KEYS = ("people", "visits", "description", "groups", "within_days", "min_
 _ROW_KEYS = ("where", "relabel")
 _JOB_KEYS = ("features", "categorical", "classes", "columns.role", *_ROW_KEYS, *_STUDY_KEYS)
 
+Matching = Literal["count", "name", "images", "off"]
+
 
 class Consent(Struct, frozen=True):
     """What a machine's operator agrees to. A server has only `modules`.
@@ -39,6 +41,10 @@ class Consent(Struct, frozen=True):
         cut: The earliest stage whose activations may be sent.
         labels: Whether each scan's label may be sent across a cut.
         min_people: The fewest people that a summary may cover.
+        matching: What another site may learn of the people they share: how many, also who, only
+            how many images, or nothing.
+        gradients_to: The imaging centre that this clinic may send gradients, and so its labels.
+        outputs_to: The clinic that this imaging centre may send the image branch's outputs.
         budget: The epsilon that all jobs together may cost. With one, only private jobs run.
         budget_delta: The same for delta.
         ledger: The file that records their cost. None is one in the site's `output_dir`.
@@ -50,6 +56,9 @@ class Consent(Struct, frozen=True):
     cut: Stage | None = None
     labels: bool = False
     min_people: int = 3
+    matching: Matching = "count"
+    gradients_to: str | None = None
+    outputs_to: str | None = None
     budget: float | None = None
     budget_delta: float = 1e-4
     ledger: str | None = None
@@ -115,19 +124,23 @@ class MachineSettings(Struct, frozen=True):
         """The job as `site` runs it. A job never chooses the files or columns that are read."""
         job.require_known_code(self.consent.modules)
         config = job.config
-        objections = [
-            *self._masking_objections(job, site, self.consent.sum_with or frozenset(consortium)),
-            *self._cut_objections(config),
-            *self._feature_objections(config),
-            *self._data_objections(config.data),
-        ]
-        if config.task != self.task:
-            objections.append(f"the site has task={self.task}, and the job task={config.task}")
+        objections, images_only = [*self._vertical_objections(job, site)], site == job.imaging
+        if not images_only:
+            objections += [
+                *self._masking_objections(
+                    job, site, self.consent.sum_with or frozenset(consortium)
+                ),
+                *self._cut_objections(config),
+                *self._feature_objections(config),
+                *self._data_objections(config.data),
+            ]
+            if config.task != self.task:
+                objections.append(f"the site has task={self.task}, and the job task={config.task}")
         if self.consent.budget is not None and config.privacy.epsilon is None:
             objections.append("the site has a privacy budget, so a job needs privacy.epsilon")
         if objections:
             raise Refusal("; ".join(objections))
-        reads_table = config.backbone.reads_table and not self._lacks_table(config)
+        reads_table = config.backbone.reads_table and not (self._lacks_table(config) or images_only)
         try:
             columns = self.data.columns
             columns = (
@@ -140,7 +153,7 @@ class MachineSettings(Struct, frozen=True):
             columns=columns,
             features=config.data.features if reads_table else (),
             categorical=config.data.categorical if reads_table else (),
-            classes=config.data.classes or self.data.classes,
+            classes=self.data.classes if images_only else config.data.classes or self.data.classes,
         )
         return replace(self.place(config), data=data, roles_from=self.roles_from)
 
@@ -165,6 +178,21 @@ class MachineSettings(Struct, frozen=True):
                 f"it is summed with exactly {', '.join(sorted(own_set))}. Another set needs the "
                 f"site's --sum-with {','.join(job.sites)}"
             )
+
+    def _vertical_objections(self, job: DeployedJob, site: str) -> Iterator[str]:
+        if (job.config.setting == "vertical") != bool(job.imaging):
+            yield "a job names an imaging centre if, and only if, it has setting=vertical"
+        elif site == job.imaging:
+            if job.sites != (self.consent.outputs_to,):
+                yield f"setting=vertical needs the site's --allow-outputs-to {job.sites[0]}"
+        elif job.imaging:
+            if job.imaging != self.consent.gradients_to:
+                yield (
+                    f"with setting=vertical, {job.imaging} can work out the training labels from "
+                    f"the gradients, which needs the site's --allow-gradients-to {job.imaging}"
+                )
+            if job.config.oversample:
+                yield f"oversample=true would show {job.imaging} who has a rare label"
 
     def _cut_objections(self, job: Config) -> Iterator[str]:
         cut = self.consent.cut

@@ -105,6 +105,12 @@ class Masker:
             for site in self._sites - {self._name}
         }
 
+    def key_with(self, site: str, purpose: str) -> bytes:
+        """A key for this job that only this site and `site` know, and that makes no mask."""
+        if site not in self._secrets:
+            raise MaskingError(f"it has agreed on no key with {site}")
+        return HKDF(SHA256(), 32, self._terms, purpose.encode()).derive(self._secrets[site])
+
     def _verified(self, site: str, signed: SignedKey) -> x25519.X25519PublicKey:
         with suppress(InvalidSignature, ValueError, TypeError):
             certificate = x509.load_der_x509_certificate(signed.certificate)

@@ -16,6 +16,7 @@ from fedad.deploy.job import DeployedJob
 from fedad.deploy.masking import Layout, SignedKey
 from fedad.models.tensors import Tensors, place
 from fedad.training.requests import AnyRequest, Build, Request
+from fedad.vertical.requests import ImagingRequest
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Topic = Literal["labels", "categories", "hashes", "notes"]
@@ -57,6 +58,29 @@ class Load(Request, frozen=True):
 
     classes: tuple[str, ...]
     precision: Precision
+    by_id: bool = False  # draw each person's role from the ID alone
+
+
+class Match(Request, frozen=True):
+    """Look for the site's people `among` the others', by private set intersection.
+
+    The site asks the others with the same request. Unless `named`, it learns only a count.
+    """
+
+    among: Literal["everybody", "tested"]
+    named: bool = False
+
+
+class Relayed(Request, frozen=True):
+    """Answer the `sealed` call of another site."""
+
+    sender: str
+
+
+class BuildBranch(Request, frozen=True):
+    """For an imaging centre: get ready to train, from the weights that come with this."""
+
+    outputs: int
 
 
 class Open(Request, frozen=True):
@@ -86,12 +110,31 @@ class Close(Request, frozen=True):
     """The run is finished, so its client state can go."""
 
 
+JobRequest = Join | ShareKeys | ListNames | Load | Open | Score | Save | Close
+
+
 class Call(Struct, frozen=True, forbid_unknown_fields=True):
     """A numbered request. A site that lacks tensors of `layout` sends zeros in their place."""
 
     number: int
-    request: AnyRequest | Build | Join | ShareKeys | ListNames | Load | Open | Score | Save | Close
+    request: AnyRequest | Build | JobRequest | Match | Relayed | BuildBranch
     layout: Layout = {}
+
+
+# From a site to another, sealed: a `Match`, and what a clinic asks of an imaging centre.
+
+
+class UseScans(Request, frozen=True):
+    """The people, or single scans, that both parties have, in the order that numbers the scans."""
+
+    keys: list[str]
+
+
+class DescribeScans(Request, frozen=True):
+    """The answer is `Scans`."""
+
+
+PeerRequest = Match | UseScans | DescribeScans | ImagingRequest
 
 
 # From a site to the server. Nothing else leaves a site.
@@ -133,8 +176,33 @@ class Exchange(Answer, frozen=True):
     wanted: tuple[str, ...] = ()
 
 
+class Relay(Answer, frozen=True):
+    """With a `sealed` call for another site."""
+
+    to: str
+
+
+class Scans(Answer, frozen=True):
+    """Only ever sealed, for the clinic: how many scans each key has, and a hash of each scan."""
+
+    counts: tuple[int, ...]
+    fingerprints: tuple[str, ...]
+    slices: int
+
+
 class Failure(Answer, frozen=True):
     reason: str
+
+
+Message = tuple[Answer, Tensors]
+
+
+def as_tensor(content: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.cpu().numpy().tobytes()
 
 
 def encode(message: Struct, tensors: Tensors | None = None) -> bytes:

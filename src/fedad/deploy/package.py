@@ -40,8 +40,8 @@ def write(job: DeployedJob, parent: Path) -> Path:
     files = {
         "meta.json": {
             "name": name(job),
-            "deploy_map": {"server": ["server"], "site": [PREFIX + site for site in job.sites]},
-            "min_clients": job.quorum,
+            "deploy_map": {"server": ["server"], "site": [PREFIX + site for site in job.members]},
+            "min_clients": len(job.members) if job.imaging else job.quorum,
         },
         f"server/config/{JOB}": msgspec.to_builtins(job),
         "server/config/config_fed_server.json": {

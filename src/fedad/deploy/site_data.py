@@ -1,8 +1,9 @@
 """A site's own data, and the little that may be said about it."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -10,19 +11,22 @@ from fedad.config import Config
 from fedad.config.data import Data, Task
 from fedad.data import dataset as datasets
 from fedad.data import sources
+from fedad.data.cohort import Cohort
 from fedad.data.dataset import Dataset
 from fedad.data.features import Summary, summarize
 from fedad.data.manifest import Manifest
-from fedad.data.splitting import split_site, subset
+from fedad.data.splitting import SplitSettings, split_site, subset
 from fedad.deploy.job import kit_name
 from fedad.errors import DataError
 from fedad.notes import some
 from fedad.seeds import digest
 
 
-def read(data: Data, name: str, task: Task = "classification") -> Manifest:
+def read(
+    data: Data, name: str, task: Task = "classification", lacks: sources.Lacks = None
+) -> Manifest:
     """The rows that bear the site's name or, if none does, all of them."""
-    manifest = sources.read(data, task=task, partial=True)
+    manifest = sources.read(data, task=task, partial=True, lacks=lacks)
     rows = manifest.rows
     own = rows["site"].map(kit_name).str.casefold() == kit_name(name).casefold()
     if not own.any():
@@ -33,9 +37,17 @@ def read(data: Data, name: str, task: Task = "classification") -> Manifest:
     return subset(manifest, np.flatnonzero(own))
 
 
-def load(config: Config, name: str) -> Dataset:
-    """The site's data, with the roles that a simulation of all the sites would give it."""
-    split = partial(split_site, name=name, is_test_site=config.test_site == name)
+def load(config: Config, name: str, by_id: bool = False, left_out: Collection[str] = ()) -> Dataset:
+    """The site's data, with the roles that a simulation of all the sites would give it.
+
+    With `by_id`, roles are drawn from the IDs alone. The subjects `left_out` get none.
+    """
+
+    def split(manifest: Manifest, fingerprints: Sequence[str], settings: SplitSettings) -> Cohort:
+        settings = msgspec.structs.replace(settings, by_id=by_id)
+        cohort = split_site(manifest, fingerprints, settings, name, config.test_site == name)
+        return replace(cohort, rows=cohort.rows[~cohort.rows["subject"].isin(left_out)])
+
     return datasets.build(read(config.data, name, config.task), config, split)
 
 

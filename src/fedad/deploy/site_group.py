@@ -41,6 +41,7 @@ class SiteGroup:
         self.lost: dict[str, str] = {}  # with the account of each loss
         self.when: str | None = None
         self._numbers = count()
+        self._failed_calls: dict[str, tuple[str, str]] = {}  # by caller: who failed, and why
         self._layouts: dict[type, Layout] = {}
         self._last_answers: dict[Hashable, dict[str, Sums]] = {}
 
@@ -49,7 +50,11 @@ class SiteGroup:
         return [site for site in self.job.sites if site not in self.lost]
 
     def ask(
-        self, request: Request, answer: type, tensors: Mapping[str, Tensors] | None = None
+        self,
+        request: Request,
+        answer: Any,
+        tensors: Mapping[str, Tensors] | None = None,
+        sites: Sequence[str] = (),
     ) -> dict[str, Any]:
         """Each site's own `answer`, to a request that comes with `tensors` for each site."""
         call = m.Call(next(self._numbers), request)  # type: ignore[arg-type]
@@ -58,7 +63,25 @@ class SiteGroup:
             frame = m.encode(call, (tensors or {}).get(site))
             return m.decode(self.channels[site](frame), answer)[0]
 
-        return dict(self._each(work, self.present))
+        return dict(self._each(work, sites or self.present))
+
+    def tell_imaging(self, request: Request, tensors: Tensors | None = None) -> None:
+        """Have the imaging centre carry out a request, if the job has one."""
+        if site := self.job.imaging:
+            self.ask(request, m.Plain | m.Saved, {site: tensors or {}}, [site])
+
+    def relay(self, sender: str, frame: bytes) -> bytes:
+        """Pass a sealed call on to another site. If that one fails, it gets the blame."""
+        culprit = sender
+        try:
+            relay, sealed = m.decode(frame, m.Relay)
+            if relay.to == sender or not {sender, relay.to} <= set(self.job.members):
+                raise m.PeerError("it called no other site of this job")
+            culprit, call = relay.to, m.Call(next(self._numbers), m.Relayed(sender))
+            return m.encode(*m.decode(self.channels[culprit](m.encode(call, sealed)), m.Plain))
+        except m.PeerError as error:
+            self._failed_calls[sender] = culprit, str(error)
+            return m.encode(m.Failure(f"{culprit}: {error}"))
 
     def names(self, topic: m.Topic) -> Counter[str]:
         """How many sites have each name of a topic."""
@@ -147,7 +170,7 @@ class SiteGroup:
             try:
                 yield site, pending.pop(site)()
             except m.PeerError as error:
-                reasons[site] = str(error)
+                reasons.update([self._failed_calls.pop(site, (site, str(error)))])
                 if self.when and len(self.present) - len(reasons) < self.job.quorum:
                     break
         if reasons:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from fedad import privacy
 from fedad.config import Config
 from fedad.console import say
+from fedad.data.dataset import Dataset
 from fedad.data.features import Summary
 from fedad.data.holdout import ROLES
 from fedad.deploy import messages as m
@@ -22,6 +23,8 @@ from fedad.deploy import name_union, site_data
 from fedad.deploy.job import DeployedJob, Refusal
 from fedad.deploy.link import RemoteLink
 from fedad.deploy.machine import MachineSettings
+from fedad.deploy.peers import Peers
+from fedad.deploy.shared_people import SharedPeople
 from fedad.errors import RunError
 from fedad.files import atomic
 from fedad.models import model_io
@@ -38,6 +41,7 @@ from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
 from fedad.training.site import ClientRows
 from fedad.training.sums import Sums, from_numbers
+from fedad.vertical.clinic import Clinic
 
 SET_NAMES = {"val": "validation", "test": "test"}
 _FIGURE = re.compile(r"(?<![\w.])\d[\d,]*(\.\d+)?\b")
@@ -54,16 +58,19 @@ class SiteJob:
         config: Config,
         machine: MachineSettings,
         server: m.Channel,
+        peers: Peers,
     ) -> None:
         self.name, self.job, self.machine, self.server = name, job, machine, server
         self.config = replace(config, backbone=without_weights(config.backbone))
-        self.hardware = Hardware.choose(config)
+        self.peers, self.hardware = peers, Hardware.choose(config)
+        self.shared_people = SharedPeople(peers, job.sites, machine.consent.matching)
         self.names: dict[m.Topic, list[str]] = {"labels": []}
         self.summaries: list[Summary] = []
         if config.task == "classification":
             # Without the job's classes, which could hide the rows that bear the site's name.
             own = replace(config.data, classes=machine.data.classes)
-            self.names["labels"] = sorted(set(site_data.read(own, name).rows["label"]))
+            rows = site_data.read(own, name, lacks="files" if job.imaging else None).rows
+            self.names["labels"] = sorted(set(rows["label"]))
 
     def answer(self, request: requests.Request, tensors: Tensors) -> Sums:
         """This site's part of the sum that `request` asks for."""
@@ -74,6 +81,8 @@ class SiteJob:
                 return name_union.tabulate(self.names[request.topic], request.shape)
             case m.Load():
                 return self._load(request)
+            case m.Match():
+                return self.shared_people.ask(request, self.dataset)
             case m.Open():
                 self._open(request)
             case requests.Build():
@@ -87,6 +96,12 @@ class SiteJob:
                 return self._unless_withheld(getattr(request, "role", type(request)), sums)
         return {}
 
+    def answer_peer(self, site: str, request: m.PeerRequest, tensors: Tensors) -> m.Message:
+        """Another site may only ask which people the two share, and under privacy not even that."""
+        if not isinstance(request, m.Match) or self.config.privacy.epsilon:
+            raise Refusal(f"it does not answer {type(request).__name__} from {site}")
+        return m.Plain(), self.shared_people.answer(site, request, tensors, self.dataset)
+
     def save(self, request: m.Save, beyond_cut: Tensors) -> m.Saved:
         """Keep the predictions, scores and personal model. Only an unmasked job gets the scores."""
         folder, test = self._folder(self.run), self.site.prediction_table("test")
@@ -97,7 +112,7 @@ class SiteJob:
             write_table(folder / "validation.csv", self.site.prediction_table("val"))
             with atomic(folder / "scores.json") as scratch:
                 scratch.write_bytes(msgspec.json.format(msgspec.json.encode(scores)))
-            if own := self.site.learner.personal(self.name) | beyond_cut:
+            if own := self._personal() | beyond_cut:
                 network = self.site.model.network
                 model_io.save_personal(
                     folder, network, self.name, own, self.job.trainers, request.details
@@ -107,6 +122,12 @@ class SiteJob:
             return m.Saved()
         return m.Saved({key: scores[key] for key in ("people", "scans", "test", "intervals")})
 
+    def _personal(self) -> Tensors:
+        return self.site.learner.personal(self.name)
+
+    def _dataset(self, request: m.Load) -> Dataset:
+        return site_data.load(self.config, self.name, request.by_id, self.shared_people.left_out)
+
     def _read(self, request: m.Load) -> None:
         job = self.job
         data = replace(job.config.data, classes=request.classes or None)
@@ -115,7 +136,7 @@ class SiteJob:
         config = self.machine.accept(agreed, self.name, job.sites)
         self.config = replace(config, backbone=self.config.backbone)
         self.hardware = Hardware.choose(self.config)
-        self.dataset = site_data.load(self.config, self.name)
+        self.dataset = self._dataset(request)
         for note in self.dataset.notes:
             say(f"Site {self.name}: {note}")
 
@@ -232,7 +253,7 @@ class SiteJob:
         rows = {role: own for role, own in self.rows.items() if role not in unused}
         self.hardware.tune()
         recipe = Recipe.of(self.config)
-        self.site = privacy.site_class(recipe)(
+        self.site = (Clinic if recipe.is_vertical else privacy.site_class(recipe))(
             self.dataset,
             {self.name: ClientRows(**rows)},
             recipe,
@@ -249,8 +270,11 @@ class SiteJob:
         network = Network(recipe.model, request.objective.width, table_width, pretrained=False)
         network.load_state_dict(frozen, strict=False)
         network.run_on(hardware.device, hardware.dtype)
-        model = SplitModel(network, recipe.cut.split, recipe.cut.u_shaped)
-        self.site.build(request, model, RemoteLink(self.server, hardware.device))
+        self._connect(request, network)
+
+    def _connect(self, request: requests.Build, network: Network) -> None:
+        model = SplitModel(network, self.config.split, self.config.u_shaped)
+        self.site.build(request, model, RemoteLink(self.server, self.hardware.device))
 
     def _score(self, request: m.Score, tensors: Tensors) -> Sums:
         given = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}

@@ -98,7 +98,7 @@ def _await_sites(session: Session, job: DeployedJob, watch: Callable[[], None]) 
     deadline, told = time.monotonic() + package.START_SECONDS, False
     while True:
         connected = {client.name for client in session.get_connected_client_list()}
-        missing = [site for site in job.sites if package.PREFIX + site not in connected]
+        missing = [site for site in job.members if package.PREFIX + site not in connected]
         if not missing:
             return
         if time.monotonic() > deadline:

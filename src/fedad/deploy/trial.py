@@ -22,6 +22,7 @@ from fedad.errors import ConfigError, RunError
 from fedad.results.run import Run
 
 _LOOPBACK = "127.0.0.1"
+_CLINIC, _IMAGING = "clinic", "imaging"  # the parties of a vertical trial
 
 
 def trial(
@@ -30,17 +31,22 @@ def trial(
     """Each site of the data becomes a process, which consents to what the job asks."""
     manifest = sources.read(config.data, task=config.task, features=config.backbone.reads_table)
     names = sorted(set(manifest.rows["site"]))  # the simulator's order, which the kits' may not be
+    imaging = _IMAGING if config.setting == "vertical" else None
+    if imaging:
+        names = [_CLINIC, imaging]
     if len(names) < 2:
         raise ConfigError("A trial needs data from two sites or more: set data.columns.site")
     if config.privacy.epsilon and config.task == "classification" and not config.data.classes:
         config = replace(config, data=replace(config.data, classes=manifest.classes))
-    job = DeployedJob.of(config, [kit_name(name) for name in names], quorum, timeout, unmasked)
+    job = DeployedJob.of(config, list(map(kit_name, names)), quorum, timeout, unmasked, imaging)
     consent = Consent(
         modules=tuple(plugins.user_targets(identity(job.config)).values()),
         unmasked=True,
         cut=None if config.split == "none" else config.split,
         labels=True,
         min_people=min_people,
+        gradients_to=_IMAGING,
+        outputs_to=_CLINIC,
     )
     machine = MachineSettings.of(config, consent)
     pipeline.check_model(config)
@@ -68,14 +74,14 @@ def trial(
 
     with cleanup.workspace() as (folder, end_with_trial):
         kits = folder / "kits"
-        provision(kits, _LOOPBACK, _free_port(), job.sites)
+        provision(kits, _LOOPBACK, _free_port(), job.members)
         admin = Kit.open(kits / "admin", "admin")
-        say(f"Starting a server and the sites {', '.join(job.sites)} at {admin.address}.")
+        say(f"Starting a server and the sites {', '.join(job.members)} at {admin.address}.")
         start("server", "server")
         while not admin.reaches_server():
             watch()
             time.sleep(0.1)
-        for site in job.sites:
+        for site in job.members:
             start(site, "site")
         return submit(admin, job, Path(config.output_dir), watch)
 

@@ -12,8 +12,10 @@ from fedad.models import tensors, weights
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
+from fedad.models.vertical import holdings
 
 _GLOBAL = "model.safetensors"
+_BRANCHES = ("image-branch.safetensors", "table-branch.safetensors")
 _INLINE_BYTES = 100_000  # a frozen stem is too small to be worth a reference
 
 
@@ -64,6 +66,15 @@ def save_personal(
     )
 
 
+def save_branch(
+    folder: Path, network: Network, details: Mapping[str, Any], *, clinic: bool
+) -> None:
+    """Store one vertical party's layers. `load` joins the two files, if both are in one run."""
+    sizes = {"outputs": network.outputs, "table_width": network.table_width} if clinic else {}
+    own = holdings(tensors.of(network), clinic=clinic)
+    tensors.write(folder / _BRANCHES[clinic], own, {**details, **sizes})
+
+
 def load(folder: Path, settings: ModelSettings, client: str | None = None) -> StoredModel:
     """The global model or, where clients have their own, the named client's. On the CPU.
 
@@ -73,6 +84,9 @@ def load(folder: Path, settings: ModelSettings, client: str | None = None) -> St
     details: dict[str, Any] = {}
     if (folder / _GLOBAL).exists():
         stored, details = tensors.read(folder / _GLOBAL)
+    elif all((folder / name).exists() for name in _BRANCHES):
+        (image, _), (rest, details) = (tensors.read(folder / name) for name in _BRANCHES)
+        stored = image | rest
     if client is not None or not stored:
         own, details = tensors.read(_find(folder, client))
         stored |= own
@@ -171,7 +185,10 @@ def _find(folder: Path, client: str | None) -> Path:
     if owners:
         raise ConfigError(f"{folder} has a model per client: name one of {', '.join(owners)}")
     if client is None:
-        raise DataError(f"{folder} holds no trained model: is it a finished run?")
+        raise DataError(
+            f"{folder} holds no trained model: is it a finished run? A deployed vertical run needs "
+            f"the parties' {' and '.join(_BRANCHES)} copied into it."
+        )
     raise ConfigError(
         f"{folder} has one model for all clients, and none of {client}'s own. A deployed site "
         "keeps its own in RUN-at-SITE/clients: copy that folder here."

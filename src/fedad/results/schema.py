@@ -135,6 +135,7 @@ class Result(Assessment, Outcome, total=False):
     privacy: PrivacyFacts
     personal: bool  # whether clients have models of their own
     deployed: bool
+    roles_by_id: bool  # drawn from each person's ID alone, and so not stratified
     masked: bool  # whether the server saw only sums over the sites
     absent: dict[str, list[int]]
 

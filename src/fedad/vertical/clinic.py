@@ -21,6 +21,8 @@ from fedad.training.site import Site
 from fedad.vertical.learner import PartyLearner
 from fedad.vertical.requests import Ask, Backward, EndRound, Forward, Standardize
 
+_PICTURES_A_CALL = 256  # in inference, so that no call across a network times out
+
 
 class VerticalDriver(Driver):
     """It holds no weights, and never learns how the image features are scaled."""
@@ -92,9 +94,11 @@ class _ClinicClient(Client):
 
     @torch.no_grad()
     def predict(self, rows: np.ndarray) -> np.ndarray:
+        pictures = self.loader.pictures_of(rows)
         outputs = [
             self._head(batch, self.link.ask(Forward(), _named(batch))["outputs"])
-            for batch in self.loader.in_order(self.loader.pictures_of(rows))
+            for part in np.array_split(pictures, len(pictures) // _PICTURES_A_CALL + 1)
+            for batch in self.loader.in_order(part)
         ]
         return self.objective.pool_slices(torch.cat(outputs), len(rows))
 

@@ -1,4 +1,4 @@
-"""The party that has the scans. It learns neither the table, nor the labels, nor even the task."""
+"""The party that has the scans. It is sent no table value and no label."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -6,6 +6,7 @@ must not be features, each with the reason. `custom.py` calls the user's own.
 
 from collections.abc import Iterable
 from importlib import import_module
+from typing import Literal
 
 from msgspec.structs import asdict, replace
 
@@ -16,6 +17,8 @@ from fedad.data.sources import targets
 from fedad.data.sources.assemble import assemble
 from fedad.data.tables import column_key
 from fedad.errors import ConfigError
+
+Lacks = Literal["labels", "files"] | None
 
 # The columns that the user may name, besides the role and a numeric label. Other layouts are fixed.
 _NAMED_COLUMNS = {
@@ -29,12 +32,18 @@ _DEFAULT_FEATURES = {
 
 
 def read(
-    data: Data, *, task: Task = "classification", features: bool = True, partial: bool = False
+    data: Data,
+    *,
+    task: Task = "classification",
+    features: bool = True,
+    partial: bool = False,
+    lacks: Lacks = None,
 ) -> Manifest:
     """Read and check the source that `data` names.
 
     Without `features`, no fault in them can stop a model that reads only images. `partial` data,
-    such as one site's share, may lack some of the classes.
+    such as one site's share, may lack some of the classes. A party to a vertical job `lacks` the
+    image files, or the labels, which a table is then not asked for.
     """
     source = import_module("fedad.data.demo" if data.name == "demo" else f"{__name__}.{data.name}")
     _refuse_unread(data, task)
@@ -50,7 +59,14 @@ def read(
             name: "the diagnosis" for name, why in source.BARRED.items() if why == "the label"
         }
     check_features(data.features, barred)
-    return assemble(source.read(data, task), data, task, barred, partial)
+    if unlabelled := lacks == "labels" and data.name == "table":
+        columns = replace(data.columns, label="", time=None)
+        data, task = replace(data, columns=columns, relabel=()), "regression"
+    listing = source.read(data, task)
+    listing.has_files = lacks != "files"
+    if unlabelled:
+        listing.rows["label"] = "0"
+    return assemble(listing, data, task, barred, partial)
 
 
 def resolved(data: Data, columns: Iterable[str]) -> Data:

@@ -40,7 +40,8 @@ def assemble(
     features = _read_features(listing, table, data, excluded)
     listing.problems += checks.gaps(listing)
     if not listing.synthetic:
-        listing.problems += [*checks.files(listing), *checks.people(listing)]
+        files = checks.files(listing) if listing.has_files else ()
+        listing.problems += [*files, *checks.people(listing)]
     listing.refuse_problems()
 
     if not partial:

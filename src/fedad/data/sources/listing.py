@@ -26,6 +26,7 @@ class Listing:
     table: Table
     numbered: bool = False
     synthetic: bool = False
+    has_files: bool = True  # False if the images are named here, and kept by another party
     problems: list[Problem] = field(default_factory=list)
     left_out: list[tuple[str, str]] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)

@@ -87,6 +87,8 @@ def _split(one: Configuration) -> Sentences:
         split += f", as given in the column {s['data.columns.role']}"
     elif first.config.get("roles_from"):
         split += ", as in an earlier run"
+    elif one.runs[0].run.result.get("roles_by_id"):
+        split += ", by a hash of each person's ID"
     elif s["evaluation"] != UNSEEN_SITE and not s.get(privacy.EPSILON):
         split += ", stratified by label"
     seeds = sorted({str(run.seed) for run in one.runs}, key=natural)
