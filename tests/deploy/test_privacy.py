@@ -55,9 +55,10 @@ def test_the_server_receives_no_sites_own_update_or_counts(consortium, hospitals
         "Plain": set(),
         "Masked": {"layout"},
         "Saved": {"scores"},
+        "Relay": {"to"},
     }
     assert all(header["scores"] is None for header, _ in consortium.answers("Saved"))
-    assert all(bool(sent) == (h["type"] == "Masked") for h, sent in consortium.answers())
+    assert all(h["type"] == "Masked" or set(sent) <= {"sealed"} for h, sent in consortium.answers())
     # South lacks a class and has fewer people, yet nothing in its headers or sizes shows it.
     north, south = (consortium.answers("Masked", site) for site in ("north", "south"))
     assert [header for header, _ in north] == [header for header, _ in south]
