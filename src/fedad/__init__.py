@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from fedad.results.run import Run
     from fedad.training.aggregator import Aggregator, ClientContext, ServerContext
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Aggregator",
     "ClientContext",
