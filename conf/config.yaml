@@ -6,6 +6,7 @@ defaults:
   - preprocess: base
   - partition: iid
   - backbone: resnet50
+  - _table: null # chosen for you with backbone=mlp
   - data: demo
   - agg: fedavg
   - loss: null # the task's own

@@ -13,5 +13,6 @@ backbone:
   fusion: sum
 augment:
   enabled: false
+_table_recipe: false
 split: none
 rounds: 1

@@ -45,6 +45,7 @@ backbone:
     pieces: 6
     dropout: 0.3
   fusion: sum
+_table_recipe: false
 image_size: 256
 oversample: false
 split: none

@@ -77,6 +77,12 @@ class Composer:
         settings = self._settings(choices, implied, values)
         if preset := private_preset(settings):
             return self._settings([*choices, f"_private={preset}"], implied, values)
+        # A rate without an optimizer is Adam's, as it is for every other backbone.
+        has_rate = not str(settings["lr"]).startswith("${") or settings["table_lr"] is not None
+        if settings.get("_table_recipe") and (settings["optimizer"] == "sgd" or not has_rate):
+            tuned = self._settings([*choices, "_table=sgd"], implied, values)
+            if tuned["optimizer"] == "sgd":
+                return tuned
         return settings
 
     def _settings(

@@ -26,7 +26,7 @@ _INTERVALS = 32  # of time, each with about as many training events
 _RISK_BINS = 512  # of the validation C-index, which must come from counts
 _NO_HAZARD = -60.0  # stands for the logarithm of 0
 _LARGEST_LOG_HAZARD = 3.0  # beyond it the loss grows linearly, so no outlier swamps a batch
-_SHAPE_RATE, _LARGEST_LOG_SHAPE = 0.25, 2.0
+_SHAPE_RATE, _LARGEST_LOG_SHAPE = 0.1, 2.0  # the shape learns slowly, since few events inform it
 _FLATTEST = 0.01  # the spread of the risk scores of a ridge fit that predicts nothing
 # Under noise, a few wide bins say more: of time, and between these risk scores.
 _PRIVATE_PERIODS, _PRIVATE_EDGES, _LOSS_CAP = 4, (-0.9, -0.4, 0.0, 0.5), 10.0
