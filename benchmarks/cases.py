@@ -12,6 +12,7 @@ COMMON = (
     "backbone.table.pieces=1",
     "backbone.table.batch_norm=false",
     "image_size=224",
+    "optimizer=adam",
     "patience=null",
 )
 

@@ -117,7 +117,7 @@ def train(
 
 
 def compare(benchmark: Benchmark, runs: Sequence[fedad.Run]) -> Iterator[dict[str, object]]:
-    """A row for each published figure. FLamby's predictions are not public, so no test is paired."""
+    """A row for each published figure. Without FLamby's predictions, no test is paired."""
     ours, metric = Configuration([ScoredRun.read(run) for run in runs]), benchmark.metric
     sites = [site.main for site in ours.sites.values()]
     scores = {

@@ -7,6 +7,6 @@ backbone:
   reads_table: true
 split: none
 _table_recipe: true # bring _table/sgd.yaml
-# At the rate for fine-tuning, a small network from scratch is still learning after 80 rounds.
+# For Adam. At the rate for fine-tuning, a small network from scratch is still learning after 80 rounds.
 lr: ${_lr.${optimizer}.table_only}
 table_lr: null # the table branch is the whole model, so lr must reach it

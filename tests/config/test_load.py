@@ -102,8 +102,9 @@ def test_numbers_and_presets_may_interpolate(preset):
     [
         ("optimizer=adamw", (1e-4, None)),
         ("agg=scaffold", (0.01, 0.05)),
-        ("backbone=mlp", (1e-3, None)),
-        ("backbone=mlp optimizer=sgd", (0.05, None)),
+        ("backbone=mlp", (0.3, None)),
+        ("backbone=mlp optimizer=adam", (1e-3, None)),
+        ("backbone=mlp optimizer=sgd", (0.3, None)),
         ("data=covid_cxr", (0.015, 0.5)),
         ("data=covid_cxr optimizer=adamw", (1e-3, 3e-3)),
         ("data=covid_cxr backbone=mlp", (0.5, None)),
@@ -331,3 +332,18 @@ def test_a_regular_expression_is_one_value_in_a_sweep():
 def test_another_sources_setting_names_that_source():
     with pytest.raises(ConfigError, match="of data=adni or data=bids, not of data=table"):
         load(["data=table", "data.visits=baseline"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer", "hidden"),
+    [
+        ("", "sgd", (64,)),
+        ("optimizer=sgd lr=0.1", "sgd", (64,)),
+        ("lr=0.01", "adam", (50, 50)),
+        ("optimizer=adamw", "adamw", (50, 50)),
+        ("data=covid_cxr data.root=x", "sgd", (50, 50)),
+    ],
+)
+def test_the_table_recipe_is_for_sgd(settings, optimizer, hidden):
+    config = load(["backbone=mlp", *settings.split()])
+    assert (config.optimizer, config.backbone.table.hidden) == (optimizer, hidden)
