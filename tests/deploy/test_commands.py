@@ -64,10 +64,11 @@ def test_a_trial_refuses_bad_data_before_it_starts(hospitals, tmp_path, capsys):
 
 
 def test_each_kit_has_only_its_own_key(kits):
-    keys = {kit.name: [key.read_text() for key in kit.rglob("*.key")] for kit in kits.iterdir()}
+    folders = [path for path in kits.iterdir() if path.name != "root-key.json"]
+    keys = {kit.name: [key.read_text() for key in kit.rglob("*.key")] for kit in folders}
     assert keys.keys() == {"server", "admin", "a", "b"}
     assert len({key for [key] in keys.values()}) == 4
-    assert {stat.S_IMODE(kit.stat().st_mode) for kit in kits.iterdir()} == {0o700}
+    assert {stat.S_IMODE(kit.stat().st_mode) for kit in folders} == {0o700}
     startup = json.loads((kits / "a/startup/fed_client.json").read_text())
     assert startup["client"]["connection_security"] == "mtls"
 
@@ -100,6 +101,10 @@ def test_a_site_keeps_a_file_that_its_operator_wrote_in_the_kit(kits):
         ("provision new --server localhost --sites a,../b", "letters, digits"),
         ("provision new --server localhost --sites a b", "--sites A,B"),
         ("provision new --server localhost:9 --sites a,b", "host name"),
+        ("add-site KITS --sites B", "B is taken"),
+        ("add-site KITS --sites c d", "--sites C,D"),
+        ("add-site KITS/a --sites ../c", "letters, digits"),
+        ("add-site new --sites c", "fedad 0.1.0 kept none"),
         ("server KITS", "is not a kit"),
         ("server KITS/a", "is the site's kit, and this needs the server's"),
         ("server KITS/server rounds=3", "rounds: this machine sets only"),

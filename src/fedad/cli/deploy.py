@@ -47,11 +47,12 @@ def _parser() -> argparse.ArgumentParser:
     for action, usage, about in (
         (_trial, "[key=value ...]", "run a server and the data's sites here, then clean up"),
         (_provision, "DIR --server HOST --sites A,B", "make the kits of a consortium"),
+        (_add_site, "DIR --sites C", "make a new site's kit or, if DIR is a kit, accept the site"),
         (_server, "KIT [device=... output_dir=...]", "run the server until stopped"),
         (_site, "KIT data=... [data.KEY=...]", "check a site's data, and serve it until stopped"),
         (_submit, "KIT [key=value ...]", "run or resume a job, and fetch its run folder"),
     ):
-        name = action.__name__.lstrip("_")
+        name = action.__name__.lstrip("_").replace("_", "-")
         parsers[name] = one = actions.add_parser(
             name, help=about, description=about, usage=f"%(prog)s {usage}", allow_abbrev=False
         )
@@ -63,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--server", required=True, metavar="HOST", help="the name that sites reach the server by")
     add("--port", type=int, default=8002, help="the server's one open port (%(default)s)")
     add("--sites", required=True, type=_names, metavar="A,B", help="the sites' names")
+    add = parsers["add-site"].add_argument
+    add("--sites", required=True, type=_names, metavar="C", help="the new sites' names")
     add = parsers["site"].add_argument
     about = "let the server learn this site's own update and counts, if a job needs them"
     add("--allow-unmasked", action="store_true", help=about)
@@ -120,14 +123,33 @@ def _trial(options: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _provision(options: argparse.Namespace, overrides: list[str]) -> None:
-    from fedad.deploy.provision import provision
+    from fedad.deploy.provision import AUTHORITY, provision
 
     if overrides:
         raise ConfigError(f"provision does not take {overrides[0]}. List sites as --sites A,B")
     provision(options.folder, options.server, options.port, options.sites)
     say(
         f"{options.folder} holds the kits server, admin, {', '.join(options.sites)}. Each has a "
-        "private key: give it to its owner only, by a safe way."
+        "private key: give it to its owner only, by a safe way. Give nobody "
+        f"{AUTHORITY}, which can sign more kits: keep it off the server, or delete it."
+    )
+
+
+def _add_site(options: argparse.Namespace, overrides: list[str]) -> None:
+    from fedad.deploy.kit import CARD
+    from fedad.deploy.provision import add_kits, admit
+
+    folder, sites = options.folder, options.sites
+    if overrides or not sites:
+        raise ConfigError("add-site takes a folder, and the new sites as --sites C,D")
+    if (folder / CARD).exists():
+        say(f"The consortium of {folder} is now {', '.join(admit(folder, sites).sites)}.")
+        return
+    add_kits(folder, sites)
+    say(
+        f"{folder} now holds a kit for {', '.join(sites)}: give it to its owner only. The admin "
+        f"and each other site then run `fedad deploy add-site KIT --sites {','.join(sites)}` on "
+        "their own kit."
     )
 
 
@@ -151,6 +173,12 @@ def _site(options: argparse.Namespace, overrides: list[str]) -> None:
     name, peers = kit.card.name, options.sum_with
     kit.known("--allow-gradients-to", [*filter(None, [options.allow_gradients_to])])
     kit.known("--allow-outputs-to", [*filter(None, [options.allow_outputs_to])])
+    if kit.card.joined_alone and not (peers or options.allow_unmasked):
+        raise ConfigError(
+            f"{name} was added alone. A server that has sums from before can subtract them, and "
+            "so learn this site's own counts, table sums and first update. To accept that, add "
+            f"--sum-with {','.join(kit.card.sites)}"
+        )
     consent = Consent(
         modules=tuple(options.allow),
         sum_with=frozenset({name, *kit.known("--sum-with", peers)}) if peers else None,

@@ -39,11 +39,14 @@ def certified_name(site: str) -> str:
 
 
 class Card(msgspec.Struct, frozen=True):
+    """`sites` is the consortium as the kit's owner knows it."""
+
     role: str
     name: str
     host: str
     port: int
     sites: tuple[str, ...]
+    joined_alone: bool = False  # the only site added, so that sums without it may exist
     format: Literal[1] = 1
 
 
@@ -53,12 +56,12 @@ class Kit:
     card: Card
 
     @classmethod
-    def open(cls, path: Path, role: str) -> Self:
+    def open(cls, path: Path, role: str | None = None) -> Self:
         try:
             card = msgspec.json.decode((path / CARD).read_bytes(), type=Card)
         except (OSError, msgspec.DecodeError):
             raise ConfigError(f"{path} is not a kit made by `fedad deploy provision`") from None
-        if card.role != role:
+        if role and card.role != role:
             raise ConfigError(f"{path} is the {card.role}'s kit, and this needs the {role}'s")
         return cls(path.resolve(), card)
 
@@ -69,7 +72,10 @@ class Kit:
     def known(self, option: str, sites: Collection[str]) -> list[str]:
         """The sites that an option names, in order. Each must be one of the consortium's."""
         if unknown := sorted(set(sites) - set(self.card.sites)):
-            raise ConfigError(f"{option}: {unknown[0]} is none of {', '.join(self.card.sites)}")
+            raise ConfigError(
+                f"{option}: {unknown[0]} is none of {', '.join(self.card.sites)}. If it has joined "
+                f"since, run `fedad deploy add-site {self.path} --sites {','.join(unknown)}`"
+            )
         return sorted(set(sites))
 
     def identity(self) -> "Identity":

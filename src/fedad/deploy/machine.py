@@ -176,7 +176,7 @@ class MachineSettings(Struct, frozen=True):
         elif set(job.sites) != own_set:
             yield (
                 f"it is summed with exactly {', '.join(sorted(own_set))}. Another set needs the "
-                f"site's --sum-with {','.join(job.sites)}"
+                f"site's --sum-with {','.join(job.sites)}, or `fedad deploy add-site` for a new one"
             )
 
     def _vertical_objections(self, job: DeployedJob, site: str) -> Iterator[str]:
