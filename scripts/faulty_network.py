@@ -12,6 +12,7 @@ examples:
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,8 +35,13 @@ def main() -> int:
     add = parser.add_argument
     add("--delay", type=int, default=50, help="milliseconds each way (%(default)s)")
     add("--loss", type=float, default=1, help="percent of packets each way (%(default)s)")
-    add("--partition", type=float, default=60, help="seconds without south (%(default)s)")
-    add("--reset", action="store_true", help="the partition also breaks south's connection")
+    add(
+        "--partition",
+        type=float,
+        default=60,
+        help="seconds without south and the admin (%(default)s)",
+    )
+    add("--reset", action="store_true", help="the partition also breaks their connections")
     add("--against", type=Path, metavar="RUN", help="an undisturbed run, if there is one already")
     add("--folder", type=Path, help="a new folder, to keep the logs and runs in")
     options, settings = parser.parse_known_args()
@@ -102,8 +108,9 @@ def build_network(delay: int, loss: float) -> None:
             f"ip -n {host} link set lo up",
         )
         firewall(host, "add table ip faults")
-        for chain in ("loss", "partition", "stale"):
-            firewall(host, f"add chain ip faults {chain} {{ type filter hook input priority 0; }}")
+        for order, chain in enumerate(("partition", "loss", "stale")):
+            hook = f"type filter hook input priority {order};"
+            firewall(host, f"add chain ip faults {chain} {{ {hook} }}")
         lost = f"numgen random mod 10000 < {round(100 * loss)}"
         firewall(host, f"add rule ip faults loss iifname eth0 {lost} counter drop")
         if host == "server":
@@ -122,22 +129,21 @@ def build_network(delay: int, loss: float) -> None:
         )
 
 
-def partition(site: str, seconds: float, reset: bool) -> None:
+def partition(hosts: tuple[str, ...], seconds: float, reset: bool) -> None:
     """With `reset`, the open connections are refused afterwards, as by a restarted firewall."""
-    ends = ((site, ADDRESSES["server"]), ("server", ADDRESSES[site]))
-    for host, peer in ends:
-        firewall(host, f"add rule ip faults partition ip saddr {peer} drop")
-    listing = ["ip", "netns", "exec", site, "ss", "-Htn", "dst", ADDRESSES["server"]]
-    sockets = subprocess.check_output(listing, text=True).splitlines()
-    ports = ", ".join(line.split()[3].rpartition(":")[2] for line in sockets)
-    print(f"--- {site} is cut off for {seconds:g} seconds")
+    for host in hosts:
+        listing = ["ip", "netns", "exec", host, "ss", "-Htn", "dst", ADDRESSES["server"]]
+        sockets = subprocess.check_output(listing, text=True).splitlines()
+        ports = ", ".join(line.split()[3].rpartition(":")[2] for line in sockets)
+        for end, peer, port in ((host, "server", "dport"), ("server", host, "sport")):
+            firewall(end, f"add rule ip faults partition ip saddr {ADDRESSES[peer]} drop")
+            if reset:
+                old = f"ip saddr {ADDRESSES[peer]} tcp {port} {{ {ports} }} tcp flags & rst == 0"
+                firewall(end, f"add rule ip faults stale {old} reject with tcp reset")
+    print(f"Cut off for {seconds:g} seconds: {', '.join(hosts)}.")
     time.sleep(seconds)
-    for (host, peer), port in zip(ends, ("dport", "sport"), strict=True):
-        if reset:
-            old = f"ip saddr {peer} tcp {port} {{ {ports} }} tcp flags & rst == 0"
-            firewall(host, f"add rule ip faults stale {old} reject with tcp reset")
+    for host in ("server", *hosts):
         firewall(host, "flush chain ip faults partition")
-    print(f"--- {site} can be reached again")
 
 
 def start(host: str | None, *words: str) -> tuple[subprocess.Popen[bytes], Path]:
@@ -167,10 +173,10 @@ def deploy(job: list[str], seconds: float, reset: bool) -> None:
         if submit.poll() is not None or time.monotonic() > deadline:
             sys.exit(log.read_text())
         time.sleep(0.1)
-    partition("south", seconds, reset)
+    partition(("south", "admin"), seconds, reset)
     finish((submit, log))
-    run("ip netns exec server nft list chain ip faults loss | grep -o 'packets [0-9]*' >lost.txt")
-    print(f"{Path('lost.txt').read_text().split()[1]} packets to the server were lost at random.")
+    rule = subprocess.getoutput("ip netns exec server nft list chain ip faults loss")
+    print("Lost at random on the way to the server:", *re.findall(r"packets \d+ bytes \d+", rule))
 
 
 def compare(faulty: Path, undisturbed: Path) -> int:

@@ -115,7 +115,8 @@ def test_a_masked_run_with_a_cut_is_the_same_over_a_faulty_wire(
 
     consortium._ask = partial(through_wire, consortium._ask)
     consortium._exchange = partial(through_wire, consortium._exchange)
-    run = consortium.run("split=stage2")
+    settings = ("split=stage2", "backbone.networks=[test_resnet]", "rounds=1")
+    run = consortium.run(*settings)
     assert run.result["masked"]
-    simulated = hospitals.simulate(tmp_path / "simulated", "split=stage2", "u_shaped=true")
+    simulated = hospitals.simulate(tmp_path / "simulated", *settings, "u_shaped=true")
     assert_same_run(run, simulated, rtol=0, atol=1e-5)

@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         about = "show the server each site's own values, which gives scores per site"
         add("--unmasked", action="store_true", help=about)
         add("--quorum", type=int, metavar="N", help="go on while this many sites remain (all)")
-        about = "how long a site may be silent, or a message under way (%(default)s)"
+        about = "how long a site or the server may be silent (%(default)s)"
         add("--timeout", type=float, default=300, metavar="SECONDS", help=about)
     return parser
 

@@ -118,6 +118,14 @@ class Kit:
                     )
                 time.sleep(1)
 
+    def server_has_stopped(self) -> bool:
+        """Whether its machine answers that nothing listens. Silence may be the network's fault."""
+        try:
+            socket.create_connection((self.card.host, self.card.port), _SECONDS_TO_CONNECT).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
     def reaches_server(self) -> bool:
         """Whether the server is up. FLARE would retry a foreign kit without saying why it fails."""
         startup = self.path / "startup"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 from nvflare.fuel.flare_api import api_spec as flare
@@ -21,6 +22,8 @@ from fedad.errors import ConfigError, RunError
 from fedad.files import Outputs, write_outputs
 from fedad.results.run import Run
 from fedad.results.summary import describe
+
+Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_LOG_IN = 60
@@ -39,14 +42,14 @@ def submit(
             _await_sites(session, job, watch)
             job_id = session.submit_job(str(package.write(job, Path(scratch))))
         try:
-            shown = _follow(session, job_id, watch)
+            shown = _follow(session, job_id, watch, partial(_retrying, kit, job.timeout))
         except KeyboardInterrupt:
             say("Stopping the job.")
             session.abort_job(job_id)
             while _running(session, job):  # or a repeated command would follow the dying job
                 time.sleep(_POLL_SECONDS)
             raise
-        folder = Path(session.download_job_result(job_id, scratch)) / "workspace"
+        folder = _download(session, job_id, scratch, job.timeout) / "workspace"
         if not (folder / package.OUTCOME).exists():
             meta = session.get_job_meta(job_id)
             details = "; ".join(meta.get("job_deploy_detail") or meta.get("schedule_history", []))
@@ -64,6 +67,28 @@ def submit(
     run = Run(run.path)
     say(describe(run))
     return run
+
+
+def _download(session: Session, job_id: str, folder: str, timeout: float) -> Path:
+    """By default FLARE gives up on a download that stalls for five seconds."""
+    session.set_timeout(timeout)
+    session.api.file_download_progress_timeout = timeout
+    try:
+        return Path(session.download_job_result(job_id, folder))
+    except RuntimeError as error:
+        raise RunError(f"The job's result did not arrive ({error}). Repeat the command.") from None
+
+
+def _retrying(kit: Kit, timeout: float, command: Callable[[], Result]) -> Result:
+    """Wait out a broken network, but not a server that has stopped."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return command()
+        except flare.NoConnection:
+            if time.monotonic() > deadline or kit.server_has_stopped():
+                raise
+            time.sleep(_POLL_SECONDS)
 
 
 def _fetch(source: Path, target: Path) -> None:
@@ -113,10 +138,13 @@ def _await_sites(session: Session, job: DeployedJob, watch: Callable[[], None]) 
         time.sleep(_POLL_SECONDS)
 
 
-def _follow(session: Session, job_id: str, watch: Callable[[], None]) -> int:
+def _follow(
+    session: Session, job_id: str, watch: Callable[[], None], retrying: Callable[..., Any]
+) -> int:
     """Print what the job says until it ends, and return how much that was."""
     shown, deadline = 0, time.monotonic() + package.START_SECONDS
-    while not (meta := session.get_job_meta(job_id))["status"].startswith("FINISHED"):
+    get_meta = partial(session.get_job_meta, job_id)
+    while not (meta := retrying(get_meta))["status"].startswith("FINISHED"):
         if meta["status"] == "SUBMITTED" and time.monotonic() > deadline:
             session.abort_job(job_id)
             raise RunError(
@@ -124,7 +152,7 @@ def _follow(session: Session, job_id: str, watch: Callable[[], None]) -> int:
                 + " ".join(meta.get("schedule_history", [])[-1:])
             )
         # A job that is starting or ending has nobody to answer.
-        with suppress(flare.JobNotRunning, flare.InternalError, flare.NoReply):
+        with suppress(flare.JobNotRunning, flare.InternalError, flare.NoReply, flare.NoConnection):
             shown = _show(session.do_app_command(job_id, package.PROGRESS, None)["text"], shown)
         watch()
         time.sleep(_POLL_SECONDS)
