@@ -246,6 +246,13 @@ def test_a_bad_sweep_is_refused(typed, expected):
         load_sweep(typed.split())
 
 
+def test_a_launchers_defaults_can_be_overridden():
+    pytest.importorskip("hydra_plugins.hydra_ray_launcher")
+    sweep = load_sweep(["hydra/launcher=ray", "hydra.launcher.ray.remote.num_gpus=1"])
+    remote = sweep.launcher_config().hydra.launcher.ray.remote
+    assert (remote.num_gpus, remote.num_cpus) == (1, 1)
+
+
 def test_a_missing_launcher_names_its_extra(monkeypatch):
     load()  # which finds Hydra's plugins
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["launcher"], "ray.yaml", raising=False)

@@ -62,6 +62,10 @@ class Composer:
         for folder in self._folders:
             for file in sorted(folder.glob("[!_.]*/[!_.]*.yaml")):
                 self._groups.setdefault(file.parent.name, []).append(file.stem)
+        # A launcher's defaults declare keys that the user may override, such as Ray's num_gpus.
+        self._hydra += [
+            f"launch={name}" for name in self.options("launch") if f"hydra/launcher={name}" in hydra
+        ]
 
     def options(self, group: str) -> list[str]:
         """The files of a group such as `agg`; none for any other key."""
