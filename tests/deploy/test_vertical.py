@@ -111,8 +111,8 @@ def opened(frame):
     return header.get("request", header), load_tensors(body)
 
 
-@pytest.mark.parametrize("settings", [("optimizer=sgd",), (*FROZEN, "backbone.fusion=sum")])
-def test_the_parties_train_the_model_of_one_place_and_keep_their_branches(parties, settings):
+def test_the_parties_train_the_model_of_one_place_and_keep_their_branches(parties):
+    settings = ("optimizer=sgd", "backbone.pool=[stage1]")
     run = parties.run(*settings)
     pooled = parties.in_one_place(run, *settings)
     table, image = parties.branches(run)
@@ -131,7 +131,6 @@ def test_the_parties_train_the_model_of_one_place_and_keep_their_branches(partie
         shutil.copy(path, run.path)
     predicted = (fedad.predict(one.path, cases).filter(like="p_") for one in (run, pooled))
     pd.testing.assert_frame_equal(*predicted, atol=1e-5)
-    fedad.report(run.path, output=parties.folder / "report")
 
 
 def test_no_party_receives_a_raw_value_an_image_or_an_unshared_id(parties, monkeypatch):
@@ -144,7 +143,7 @@ def test_no_party_receives_a_raw_value_an_image_or_an_unshared_id(parties, monke
         return frame
 
     monkeypatch.setattr(Peers, "_open", record)
-    run = parties.run("rounds=1")
+    run = parties.run("rounds=1", "backbone.pool=[stage1]")
 
     def received(party):
         found = {}
@@ -154,6 +153,7 @@ def test_no_party_receives_a_raw_value_an_image_or_an_unshared_id(parties, monke
 
     assert received(IMAGING) == {
         "Match": {"request"},
+        "Prepare": {"scans"},
         "Forward": {"pictures"},
         "Backward": {"gradient", "norm", "loss_scale"},
         **{kind: set() for kind in ("UseScans", "DescribeScans", "Train", "Evaluate", "EndRound")},

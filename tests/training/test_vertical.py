@@ -17,12 +17,18 @@ from fedad.vertical.requests import Backward
 MODEL = (
     *("backbone=multi_input", "backbone.networks=[resnet10t]", "backbone.weights=none"),
     *("image_size=32", "batch_size=16", "rounds=2", "precision=fp32", "device=cpu", "split=none"),
+    "backbone.pool=[stage1]",
 )
 FROZEN = ("backbone.freeze=stage4", "backbone.standardize=true", "augment.enabled=false")
 CASES = {
     "fine-tuned": ("optimizer=sgd", "clip=0.1", "backbone.table.batch_norm=true"),
     "frozen, summed": (*FROZEN, "backbone.fusion=sum", "backbone.table.dropout=0.3"),
     "two images": (*FROZEN, "data.columns.image=[image,second]", "local_epochs=2"),
+    "an image that nobody trains on": (
+        *FROZEN,
+        "data.columns.image=[image,rare]",
+        "data.columns.role=part",
+    ),
     "regression": (*FROZEN, "task=regression", "data.columns.label=days"),
     "survival": (*FROZEN, "task=survival", "data.columns.label=event", "data.columns.time=days"),
 }
@@ -41,7 +47,8 @@ def table(tmp_path_factory):
             pixels[: 8 + 8 * ill] += 120
             row[column] = f"{column}{person}.png" if person % gap else ""
             Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{column}{person}.png")
-        rows.append(row)
+        row["part"] = "test" if person > 45 else "train"
+        rows.append(row | {"rare": row["second"] if person > 45 else ""})
     pd.DataFrame(rows).to_csv(folder / "table.csv", index=False)
     return folder / "table.csv"
 

@@ -165,7 +165,7 @@ class SiteGroup:
             pool = ThreadPoolExecutor(len(sites))
             pending = {site: pool.submit(call).result for site, call in pending.items()}
             pool.shutdown(wait=False)  # a run that stops must not wait for the slowest site
-        reasons = {}
+        reasons: dict[str, str] = {}
         for site in sites:
             try:
                 yield site, pending.pop(site)()

@@ -19,7 +19,7 @@ from fedad.training.driver import Driver
 from fedad.training.requests import Build, Evaluate
 from fedad.training.site import Site
 from fedad.vertical.learner import PartyLearner
-from fedad.vertical.requests import Ask, Backward, EndRound, Forward, Standardize
+from fedad.vertical.requests import Ask, Backward, EndRound, Forward, Prepare
 
 _PICTURES_A_CALL = 256  # in inference, so that no call across a network times out
 
@@ -39,18 +39,17 @@ class Clinic(Site):
 
     def connect(self, request: Build, model: SplitModel, imaging: Ask, slices: int) -> None:
         """In place of `build`. `slices` is the number of pictures in a scan."""
-        recipe, hardware, rows = self.recipe, self.hardware, self.training_rows
+        recipe, hardware = self.recipe, self.hardware
         learner = PartyLearner(model.client, recipe, hardware, self.folder)
         link: Any = _ImagingLink(imaging, learner)
         self.build(request, model, link)
         arrays = self.inputs.arrays
-        if not arrays.has_image[rows].any() or self.dataset.manifest.features.isna().all(axis=None):
+        if any(self._lacking):
             raise DataError(
                 "The imaging centre and the clinic have no people in common: setting=vertical "
                 "needs training people with both an image and table values."
             )
-        if recipe.model.backbone.standardize:
-            imaging(Standardize(), {"scans": torch.from_numpy(rows)})
+        imaging(Prepare(), {"scans": torch.from_numpy(self.training_rows)})
         # Here a picture is only its number, so that batches are drawn as they are in one place.
         numbers = np.arange(len(arrays) * slices).reshape(-1, slices, 1)
         arrays = replace(arrays, pictures=numbers, kind="pictures")

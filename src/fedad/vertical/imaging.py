@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,9 +53,8 @@ class ImagingCentre:
     def answer(self, request: requests.ImagingRequest, tensors: Tensors) -> Tensors:
         """All that leaves the imaging centre is returned here."""
         match request:
-            case requests.Standardize():
-                sums = self.inputs.feature_sums(tensors["scans"].cpu().numpy())
-                self.network.load_state_dict(standardization(sums), strict=False)
+            case requests.Prepare():
+                self._prepare(tensors["scans"].cpu().numpy())
             case Train() | Evaluate():
                 self._open(request)
             case requests.Forward():
@@ -65,6 +65,14 @@ class ImagingCentre:
                 self.learner.end(0, 1.0)
                 self.learner.close()
         return {}
+
+    def _prepare(self, training: np.ndarray) -> None:
+        if self.network.backbone.standardize:
+            scaling = standardization(self.inputs.feature_sums(training))
+            self.network.load_state_dict(scaling, strict=False)
+        # Of several images, one that nobody trains on must add nothing for whoever has it.
+        for number in np.flatnonzero(~self.loader.arrays.present[training].any(axis=0)):
+            self.learner.initial[f"weights/head.image.1.weight.{number}"].zero_()
 
     def _open(self, request: Train | Evaluate) -> None:
         self.training = isinstance(request, Train)

@@ -15,10 +15,10 @@ class PartyLearner(Learner):
 
     def __init__(self, side: Side, recipe: Recipe, hardware: Hardware, folder: Path | None) -> None:
         super().__init__(side, frozenset(), recipe.aggregator, recipe.optimizer, hardware, folder)
-        self._initial = prefixed("weights/", {name: t.clone() for name, t in side.state.items()})
+        self.initial = prefixed("weights/", {name: t.clone() for name, t in side.state.items()})
 
     def open(self, request: Train | Evaluate, tensors: Tensors) -> None:
-        super().open(request, self._initial)
+        super().open(request, self.initial)
 
     def bytes_received(self, other: Side) -> int:
         return 0

@@ -9,8 +9,8 @@ from fedad.models.tensors import Tensors
 from fedad.training.requests import Evaluate, Request, Train
 
 
-class Standardize(Request, frozen=True):
-    """Scale the frozen features by those of the training `scans`. The scaling is not sent back."""
+class Prepare(Request, frozen=True):
+    """Get ready to train on these `scans`. The scaling of their features is not sent back."""
 
 
 class Forward(Request, frozen=True):
@@ -28,5 +28,5 @@ class EndRound(Request, frozen=True):
     """Store the weights."""
 
 
-ImagingRequest = Standardize | Train | Evaluate | Forward | Backward | EndRound
+ImagingRequest = Prepare | Train | Evaluate | Forward | Backward | EndRound
 Ask = Callable[[ImagingRequest, Tensors], Tensors]
