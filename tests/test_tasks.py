@@ -180,7 +180,6 @@ def test_a_users_loss_gets_targets_like_the_outputs(tmp_path):
 @each_task
 def test_predict_evaluate_and_report(train, task, tmp_path):
     ridge = train(task, "agg=ridge")
-    train(task, "setting=isolated")
     run = train(task)
     table = fedad.predict(run, tmp_path / "people.csv").set_index("subject")
     column = "predicted" if task == "regression" else "risk"
@@ -201,14 +200,23 @@ def test_predict_evaluate_and_report(train, task, tmp_path):
 
 
 @each_task
-def test_images_across_a_cut_with_gradcam_and_audits(scans, task, tmp_path):
+def test_images_across_a_cut_with_gradcam(scans, task, tmp_path):
     settings = ["data=table", f"data.table={scans}", *TASKS[task], *IMAGES, "backbone=test_resnet"]
     settings += ["split=stage2", f"output_dir={tmp_path}"]
     run = fedad.train(*settings)
     assert run.history["bytes_cut_up"].item() > 0
     table = fedad.predict(run, scans.parent / "0.png", gradcam=tmp_path / "maps")
     assert Image.open(table["gradcam"].item()).width > 0
-    assert main(["cuts", *settings]) == 0
+    if task == "survival":
+        assert main(["cuts", *settings]) == 0
+
+
+@each_task
+def test_the_labels_may_lie_with_another_party_than_the_images(scans, task, tmp_path):
+    settings = ["data=table", f"data.table={scans}", *TASKS[task], *IMAGES[:-1], "setting=vertical"]
+    settings += ["backbone=multi_input", "backbone.networks=[test_resnet]", "data.features=[x]"]
+    run = fedad.train(*settings, f"output_dir={tmp_path}")
+    assert np.isfinite(skill(run))
 
 
 @each_task

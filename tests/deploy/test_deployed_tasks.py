@@ -14,7 +14,7 @@ TASKS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("method", ["agg=fedavg", "agg=ridge"])
+@pytest.mark.parametrize("method", ["agg=fedavg", "agg=ridge", "privacy.epsilon=4"])
 def test_a_deployment_equals_its_simulation(consortium, hospitals, tmp_path, task, method):
     random, pooled = np.random.default_rng(0), []
     for site in consortium.sites:
@@ -32,6 +32,11 @@ def test_a_deployment_equals_its_simulation(consortium, hospitals, tmp_path, tas
 
     settings = ["backbone.networks=[]", "split=none", method]
     deployed = consortium.run(f"task={task}", *settings)
+    if "privacy" in method:  # its noise is secret, so no simulation equals it
+        assert deployed.result["test"]["mae" if task == "regression" else "c_index"] >= 0
+        assert "epsilon 4" in describe(deployed)
+        assert "1 run" in report(deployed.path, tmp_path / "report").summary
+        return
     own = [*TASKS[task], "data.columns.image=null"]
     simulated = hospitals.simulate(
         tmp_path / "runs", *settings, *own, table=tmp_path / "pooled.csv"

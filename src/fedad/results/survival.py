@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedad.data.manifest import EVENTS
 from fedad.results import metrics
 from fedad.results.bootstrap import Draws, Resamples, share
 from fedad.results.scorers import Scorer
@@ -212,4 +211,4 @@ def _count_lower(
 
 
 def _outcomes(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    return rows["time"].to_numpy(dtype=float), (rows["label"] == EVENTS[1]).to_numpy(dtype=bool)
+    return rows["time"].to_numpy(dtype=float), (rows["label"] == "event").to_numpy(dtype=bool)
