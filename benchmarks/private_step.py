@@ -121,15 +121,17 @@ def _freeze_batchnorm(network: nn.Module) -> None:
             layer.train = lambda mode=True, layer=layer: layer  # type: ignore[method-assign,misc]
 
 
-def seconds(step: Step, clock: Callable[[], float], budget: float) -> float:
-    """The median of at least three steps, after one that warms up."""
-    step()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
-        started = clock()
-        step()
-        times.append(clock() - started)
-    return median(times)
+def seconds(steps: list[Step], clock: Callable[[], float]) -> list[float]:
+    """Each one's median. They take three turns each, so a slow spell falls on all alike."""
+    times: list[list[float]] = [[] for _ in steps]
+    for turn in range(1, 4):
+        for step, own in zip(steps, times, strict=True):
+            step()  # warms up
+            while len(own) < turn or sum(own) < 0.2 * turn:
+                started = clock()
+                step()
+                own.append(clock() - started)
+    return [median(own) for own in times]
 
 
 def main() -> None:
@@ -143,7 +145,7 @@ def main() -> None:
     for name, (settings, people) in CASES.items():
         network, batch = prepare(settings, people)
         builders = (plain, ours, lambda *a: opacus(*a, False), lambda *a: opacus(*a, True))
-        times = [seconds(build(copy.deepcopy(network), batch), clock, 0.5) for build in builders]
+        times = seconds([build(copy.deepcopy(network), batch) for build in builders], clock)
         cells = " | ".join(f"{1000 * value:,.1f} ms" for value in times)
         print(f"| {name} | {people} | {cells} | {min(times[2:]) / times[1]:.1f}x |", flush=True)
 

@@ -26,11 +26,10 @@ def main() -> None:
     options, settings = parser.parse_known_args()
     axes = [f"privacy.epsilon={options.epsilons}", f"seed={options.seeds}", "fold=0,1,2,3,4"]
     runs = fedad.sweep("data=covid_cxr", f"data.root={options.root}", *axes, *settings)
-    folder = runs[0].path.parent
-    fedad.report(folder)
+    fedad.report(runs[0].path.parent)
 
     print(f"| Epsilon | {' | '.join(METRICS.values())} |\n|---{'|--:' * len(METRICS)}|")
-    for study in collect(folder)[0]:
+    for study in collect(runs)[0]:
         for one in study.configurations:
             scores = one.main.stored()
             cells = (estimate(scores["test"][name], scores["intervals"][name]) for name in METRICS)

@@ -63,6 +63,7 @@ _MAIN_SETTINGS = {
     "threshold": "youden, or the probability from which the second class is predicted",
     "target_sensitivity": "fits the threshold to this sensitivity on validation data",
     "recalibrate": "true fits the probabilities to validation data",
+    "privacy.epsilon": "differential privacy for each person, on all that leaves a site",
     "seed": "fixes the split, the clients and the training",
     "fold": "the test fold of a cross-validation, from 0",
     "folds": "how many folds there are",

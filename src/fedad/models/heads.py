@@ -115,7 +115,7 @@ class Head(nn.Module):
 
     def standardized(self, features: Tensor, has_image: Tensor | None) -> Tensor:
         """The input of the image's linear layer, with zeros for each missing image."""
-        values = (features - self.center.to(features)) / self.scale.to(features)
+        values = (features - self.center.to(features)).div_(self.scale.to(features))
         if has_image is None:
             return values
         present = has_image.view(len(values), -1, 1)

@@ -67,7 +67,10 @@ class PersonGradients:
         finally:
             for hook in hooks:
                 hook.remove()
-        edges, weights = [call[2] for call in calls], torch.full_like(losses, people / len(losses))
+        edges, weights = (
+            [call[2] for call in calls],
+            torch.full_like(losses, people / losses.numel()),
+        )
         outputs = torch.autograd.grad(losses, edges, weights, allow_unused=True)
         with torch.no_grad():
             found = [
@@ -82,7 +85,7 @@ class PersonGradients:
             for position, gradients in found:
                 squares.add_(gradients.squared_norms(), alpha=self.scales[position] ** 2)
             factors = mechanism.clip_factors(squares.sqrt_(), self.clip)
-            all_finite, parts = bool(factors.all()), total.split(self.sizes)
+            all_finite, parts = bool(factors.all()), total.split_with_sizes(self.sizes)
             for position, gradients in found:
                 summed = gradients.weighted_sum(factors, all_finite)
                 parts[position].add_(summed, alpha=self.scales[position])
@@ -118,7 +121,9 @@ class PersonGradients:
 
     def apply(self, noisy_mean: Tensor) -> None:
         """Make a noisy vector the parameters' gradients."""
-        parts = noisy_mean.split(self.sizes)
+        parts = noisy_mean.split_with_sizes(self.sizes)
         for parameter, part, scale in zip(self.parameters, parts, self.scales, strict=True):
-            gradient = torch.empty_like(parameter)  # a fused optimizer needs the same layout
-            parameter.grad = torch.mul(unflatten(part, parameter), scale, out=gradient)
+            gradient = unflatten(part if scale == 1 else part.mul_(scale), parameter)
+            if gradient.stride() != parameter.stride():  # a fused optimizer needs the same layout
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient

@@ -41,7 +41,7 @@ class Factored:
     def squared_norms(self) -> Tensor:
         inputs, outputs = self.inputs, self.outputs
         lengths = [torch.linalg.vector_norm(t, dim=2).add_(_UNDERFLOW) for t in (inputs, outputs)]
-        largest = (lengths[0] * lengths[1]).sum(dim=1).square_()
+        largest = lengths[0].mul_(lengths[1]).sum(dim=1).square_()
         if inputs.shape[1] == 1:
             return largest
         exact = (inputs @ inputs.mT).mul_(outputs @ outputs.mT).sum(dim=(1, 2))

@@ -1,9 +1,10 @@
-"""The Gaussian mechanism over people, with randomness from the operating system alone.
+"""The Gaussian mechanism over people, with randomness from OpenSSL's cryptographic generator.
 
 No seed exists that a server, or a reader of the run's folder, could use to take the noise off.
 """
 
-import os
+import math
+import ssl
 
 import numpy as np
 import torch
@@ -11,27 +12,33 @@ from torch import Tensor
 
 # People are clipped slightly short of the bound, which leaves room for rounding in their sum.
 MARGIN = 0.999
+_VALUES_AT_ONCE = 2**15  # few enough to stay in the processor's cache
 
 
 def secret_uniform(count: int) -> Tensor:
-    """float64 values strictly between 0 and 1."""
-    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
-    return torch.from_numpy((bits + 0.5) / 2.0**52)
+    """float64 values strictly between -1 and 1."""
+    odd = np.frombuffer(ssl.RAND_bytes(8 * count), np.int64) >> 10 | 1
+    return torch.from_numpy(odd * 2.0**-53)
 
 
 def poisson_sample(count: int, rate: float) -> np.ndarray:
     """The positions of those who take part, each drawn independently of all the others."""
-    return np.arange(count) if rate == 1 else np.flatnonzero(secret_uniform(count).numpy() < rate)
+    return np.flatnonzero(np.abs(secret_uniform(count).numpy()) < rate)
 
 
 def add_noise(exact: Tensor, bound: float, noise_multiplier: float) -> Tensor:
-    """Release a sum that no person moves further than `bound`.
+    """Release a vector that no person moves further than `bound`.
 
     The noise is added in float64 and the result rounded to float32, which removes the low bits
     that give a floating-point sampler away (Mironov 2012).
     """
-    noise = torch.special.ndtri(secret_uniform(exact.numel())).view(exact.shape).to(exact.device)
-    return noise.mul_(bound * noise_multiplier).add_(exact).float()
+    values, scale = exact.cpu(), math.sqrt(2) * bound * noise_multiplier
+    noisy = torch.empty(values.shape)
+    for start in range(0, values.numel(), _VALUES_AT_ONCE):
+        part = slice(start, start + _VALUES_AT_ONCE)
+        noise = secret_uniform(noisy[part].numel()).erfinv_()
+        torch.add(values[part], noise, alpha=scale, out=noisy[part])
+    return noisy.to(exact.device)
 
 
 def clip_factors(norms: Tensor, bound: float) -> Tensor:

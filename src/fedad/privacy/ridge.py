@@ -21,7 +21,6 @@ from fedad.training.recipe import Recipe
 from fedad.training.ridge_sums import RidgeSums, block_widths
 
 _CONSTANT, _INPUTS, _TARGETS = 0.45, 0.7, 0.6  # each part's typical length in a row
-_MOST_EXPLAINED = 0.7  # of the targets' variance, however well noise makes a fit look
 
 
 class ClippedProducts(RidgeSums):
@@ -90,8 +89,9 @@ def fit(
     cross = slopes.T @ moments[x, y] - targets * (variances / (variances + penalty)).sum() / people
     cross.diagonal().sub_(error**2 * (1 / (variances + penalty)).sum())
     scores = slopes.T @ axes @ (variances[:, None] * (axes.T @ slopes))
-    explained = cross.trace() ** 2 / (scores.trace() * targets.trace()).clamp_min(1e-30)
-    scores *= (explained / _MOST_EXPLAINED).clamp_min(1)
+    # Noise can make the targets explain more than all of a score's variance.
+    explained = cross.square() @ (1 / (targets.diagonal() + mean[y].square()))
+    scores.diagonal().clamp_(min=explained * (1.05 + 40 * error))
     held_out = HeldOutMoments(
         people,
         (mean[y] / _TARGETS).numpy(),

@@ -199,9 +199,9 @@ class ClassificationScorer(Scorer):
 
     def stored(self, result: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         scores, intervals = super().stored(result)
-        if "privacy" in result and "confusion" not in result:  # deployed, so only noisy scores
-            return scores, intervals
-        counts = np.array(result["confusion"], dtype=float)[..., None]
+        # A private deployment has no counts, so its rates are undefined.
+        counts = np.array(result.get("confusion") or np.zeros((len(self.classes),) * 2), float)
+        counts = counts[..., None]
         rates = {name: v[0, 0] for name, v in metrics.from_counts(counts, np.zeros(1)).items()}
         for code, name in enumerate(self.classes):
             own = result.get("per_class", {}).get(name, {}).get("intervals", {})

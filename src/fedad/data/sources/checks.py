@@ -107,8 +107,9 @@ def refuse_rescaled(features: pd.DataFrame, target: pd.Series, what: str) -> Non
 
 
 def _ranks_agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """One row that is extreme in both is enough to make their plain correlation 1."""
-    return abs(pd.Series(first).rank().corr(pd.Series(second).rank())) > 0.9
+    """One person who is extreme in both is enough to make their plain correlation 1."""
+    pairs = pd.DataFrame({"first": first, "second": second}).drop_duplicates()
+    return abs(pairs.corr("spearman").iloc[0, 1]) > 0.9
 
 
 def _no_image_found(listing: Listing, image: str, example: Problem) -> str:
