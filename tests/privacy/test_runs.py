@@ -134,12 +134,12 @@ def test_a_site_answers_nothing_beyond_its_plan(study):
         backend.total(requests.Measure("table-kinds", 0, {"age": 1.0}), {})
     with pytest.raises(RunError, match="is spent"):
         driver.evaluate("test", start.weights, 2)
-    # Nor can the same folder be reopened under a larger plan.
+    # Nor can the same folder be reopened under a larger plan, or with other roles.
     site = backend.site
-    other = Recipe.of(replace(config, rounds=9))
-    again = PrivateSite(site.dataset, site.clients, other, site.hardware, site.folder)
-    with pytest.raises(RunError, match="is spent"):
-        again.answer(requests.Describe(simulation.objective, {}), {})
+    for other in (replace(config, rounds=9), replace(config, seed=1)):
+        own = load_dataset(other), site.clients, Recipe.of(other), site.hardware, site.folder
+        with pytest.raises(RunError, match="is spent"):
+            PrivateSite(*own).answer(requests.Describe(simulation.objective, {}), {})
 
 
 def test_raising_rounds_does_not_continue_a_private_run(study, capsys):

@@ -99,8 +99,10 @@ class SiteEndpoint:
             terms = msgspec.json.encode(job)
             self.masker = Masker(certified_name(self.name), sites, self.kit.identity(), terms)
         say(" ".join([f"Site {self.name} joins a job.", *job.disclosures()]))
-        kind: type[SiteJob | ImagingJob] = PrivateSiteJob if config.privacy.epsilon else SiteJob
-        if job.imaging:
+        kind: type[SiteJob | ImagingJob] = SiteJob
+        if config.privacy.epsilon:
+            kind = PrivateSiteJob
+        elif job.imaging:
             kind = ImagingJob if self.name == job.imaging else ClinicJob
         self.peers = Peers(self.name, self.masker, self.server)
         self.work = kind(self.name, job, config, self.machine, self.server, self.peers)

@@ -45,7 +45,11 @@ class PrivateSiteJob(SiteJob):
         return answer
 
     def save(self, request: m.Save, beyond_cut: Tensors) -> m.Saved:
-        super().save(request, beyond_cut)
+        """Crafted weights could make scoring fail on one person, so the server is not told."""
+        try:
+            super().save(request, beyond_cut)
+        except Exception as error:
+            say(f"Site {self.name} could not keep its predictions and scores: {error}")
         return m.Saved()
 
     def _public(self, topic: m.Topic) -> list[str]:
@@ -59,6 +63,8 @@ class PrivateSiteJob(SiteJob):
         return list(self.machine.data.class_names)
 
     def _load(self, request: m.Load) -> Sums:
+        if request.precision != "fp32":
+            raise Refusal("a private job needs precision=fp32")
         self._read(request)
         dataset, self.withheld = self.dataset, set()
         self.rows = {role: dataset.cohort.indices(role) for role in ROLES}

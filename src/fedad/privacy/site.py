@@ -74,8 +74,9 @@ class PrivateSite(Site):
             case requests.Describe():
                 self.objective: Objective = request.objective
                 self.plan = Plan.of(self.recipe, request.objective)
-                # Every other release needs this one, so a resumed run cannot change its plan.
-                return self._counted(once("count", 0, self.plan, self._count)["counts"])
+                # Every other release needs this one, so a resumed run keeps its plan and its roles.
+                terms = self.plan, self.dataset.key
+                return self._counted(once("count", 0, terms, self._count)["counts"])
             case requests.Measure():
                 step = request.step
                 return once(request.release, step, request, lambda: self._measure(request, tensors))
