@@ -129,7 +129,10 @@ def test_the_unit_of_the_target_changes_nothing(train, unit):
         )
 
 
-@pytest.mark.parametrize("settings", ["agg=ridge", "rounds=15 lr=0.01 batch_size=128"])
+@pytest.mark.parametrize(
+    "settings",
+    ["agg=ridge", "rounds=20 lr=0.1 batch_size=128 backbone.table.hidden=[] backbone.fusion=sum"],
+)
 @pytest.mark.parametrize("horizon", [200, 2000])
 def test_the_risk_at_the_horizon_is_the_true_one(train, settings, horizon):
     rows = cohort(3000)

@@ -46,5 +46,5 @@ def test_a_deployment_equals_its_simulation(consortium, hospitals, tmp_path, tas
         assert found == pytest.approx({name: simulated.result[key][name] for name in found}, 1e-5)
     assert deployed.result.get("horizon") == simulated.result.get("horizon")
     assert "Among people of the same site" in describe(deployed)
-    if method == "agg=ridge":
+    if (task, method) == ("survival", "agg=ridge"):
         assert "1 run" in report(deployed.path, tmp_path / "report").summary

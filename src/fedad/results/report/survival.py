@@ -11,7 +11,7 @@ from fedad.results.report.table import ReportTable, Row
 from fedad.results.survival import CALIBRATION, kaplan_meier, known_at_horizon
 from fedad.results.wording import series
 
-_GROUPS = {"Low": COLOURS[0], "Medium": COLOURS[4], "High": COLOURS[1]}
+_GROUPS = ("Low", "Medium", "High")
 _MOST_STEPS = 1000  # of a curve
 
 
@@ -48,7 +48,7 @@ def risk_groups(study: Study, members: list[Configuration]) -> Figure:
         ticks = axes.xaxis.get_major_locator().tick_values(0, time.max())
         ticks = ticks[:: 1 + len(ticks) // 7]
         ticks, at_risk = ticks[(ticks >= 0) & (ticks <= time.max())], []
-        for number, colour in enumerate(_GROUPS.values()):
+        for number, colour in enumerate(COLOURS[: len(_GROUPS)]):
             own = group == number
             at_risk.append((time[own, None] >= ticks).sum(axis=0))
             if own.any():
@@ -58,10 +58,13 @@ def risk_groups(study: Study, members: list[Configuration]) -> Figure:
         counts = zip(ticks, *at_risk, strict=True)
         axes.set_xticks(ticks, ["{:g}\n\n{}\n{}\n{}".format(*column) for column in counts])
         axes.set(title=canvas.label(one, 30), ylim=(-0.02, 1.02), ylabel="Share free of the event")
-        axes.set_xlabel("Time, and scans at risk (low, medium, high)")
+        axes.set_xlabel("Time, and scans at risk")
     canvas.legend([f"{name} risk" for name in _GROUPS])
     seed = ", for the first seed" if any(len(one.repeats) > 1 for one in members) else ""
-    caption = f"Kaplan-Meier curves of the test scans by third of the predicted risk{seed}."
+    caption = (
+        f"Kaplan-Meier curves of the test scans by third of the predicted risk{seed}. The rows of "
+        "numbers are the scans still at risk, from low to high risk."
+    )
     return canvas.finish("kaplan-meier", caption)
 
 
