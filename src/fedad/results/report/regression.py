@@ -15,6 +15,7 @@ def own_tables(study: Study) -> list[ReportTable]:
     rows = [
         study.row(one, tables.scores(study, one.main, ("bias", "r")))
         for one in study.configurations
+        if "bias" in one.main.scores  # a private deployment does not release it
     ]
     caption = (
         "How predictions agree with the true values on test data. The mean error is positive if "
