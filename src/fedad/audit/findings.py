@@ -34,7 +34,7 @@ def publish(
     synthetic: bool,
 ) -> Findings:
     """Print the text, and write it with the table and the figure."""
-    caveat = "Synthetic data: these figures say nothing about real patients." * synthetic
+    caveat = "Synthetic data: these figures say nothing about real patients." if synthetic else ""
     text = "\n\n".join(filter(None, [*paragraphs, caveat]))
     say(text)
     table, stem = table.assign(synthetic=synthetic), folder / name

@@ -129,8 +129,8 @@ def _stray_quotes(
 
     def is_row(line: str) -> bool:
         row = line.split(separator)
-        familiar = any((at, _form(cell)) in forms for at, cell in enumerate(row))
-        return bool(line.strip()) and len(row) >= fewest and (familiar or not forms)
+        like_others = any((at, _form(cell)) in forms for at, cell in enumerate(row))
+        return bool(line.strip()) and len(row) >= fewest and (like_others or not forms)
 
     hidden = 0  # rows above that a spreadsheet would show once the quotes are gone
     for at, lines in suspects.items():

@@ -35,7 +35,7 @@ from fedad.models.network import Network
 from fedad.models.settings import without_weights
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.models.vertical import VerticalModel, holdings
+from fedad.models.vertical import VerticalModel, party_tensors
 from fedad.notes import some
 from fedad.seeds import digest
 from fedad.training import requests
@@ -52,9 +52,9 @@ class VerticalRemoteBackend(RemoteBackend):
     def build(self, request: requests.Build, model: SplitModel) -> None:
         start = tensors.of(model.network)
         self.sites.tell_imaging(
-            m.BuildBranch(request.objective.width), holdings(start, clinic=False)
+            m.BuildBranch(request.objective.width), party_tensors(start, clinic=False)
         )
-        self.sites.total(request, holdings(start, clinic=True))
+        self.sites.total(request, party_tensors(start, clinic=True))
 
 
 class ClinicJob(SiteJob):

@@ -12,7 +12,7 @@ from fedad.models import tensors, weights
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
 from fedad.models.tensors import Tensors
-from fedad.models.vertical import holdings
+from fedad.models.vertical import party_tensors
 
 _GLOBAL = "model.safetensors"
 _BRANCHES = ("image-branch.safetensors", "table-branch.safetensors")
@@ -71,7 +71,7 @@ def save_branch(
 ) -> None:
     """Store one vertical party's layers. `load` joins the two files, if both are in one run."""
     sizes = {"outputs": network.outputs, "table_width": network.table_width} if clinic else {}
-    own = holdings(tensors.of(network), clinic=clinic)
+    own = party_tensors(tensors.of(network), clinic=clinic)
     tensors.write(folder / _BRANCHES[clinic], own, {**details, **sizes})
 
 

@@ -22,7 +22,7 @@ class VerticalModel(SplitModel):
         return _at_clinic(name)
 
 
-def holdings(tensors: Tensors, *, clinic: bool) -> Tensors:
+def party_tensors(tensors: Tensors, *, clinic: bool) -> Tensors:
     """One party's share of a network's tensors."""
     return {name: tensor for name, tensor in tensors.items() if _at_clinic(name) == clinic}
 
@@ -34,6 +34,6 @@ def _at_clinic(name: str) -> bool:
 def _part(whole: Side, clinic: bool) -> Side:
     return Side(
         {name: module for name, module in whole.modules.items() if _at_clinic(name) == clinic},
-        holdings(whole.parameters, clinic=clinic),
-        holdings(whole.state, clinic=clinic),
+        party_tensors(whole.parameters, clinic=clinic),
+        party_tensors(whole.state, clinic=clinic),
     )
