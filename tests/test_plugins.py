@@ -243,3 +243,30 @@ def test_a_table_and_a_tensor_are_objects():
     assert len(first.cohort) == 60
     assert train(0, 2.0).path == first.path
     assert len({first.path, train(1, 2.0).path, train(0, 3.0).path}) == 3
+
+
+@dataclass
+class Partway(fedad.Aggregator):
+    share: float
+
+    def server_update(self, mean, context):
+        return {n: w.lerp(mean[n], self.share) for n, w in context.weights.items()}, {}
+
+
+def test_a_report_calls_the_users_methods_by_their_names(package):
+    def results():
+        fedad.report("runs")
+        folder = package.parent / "runs" / "report"
+        assert "object:" not in (folder / "methods.md").read_text()
+        return pd.read_csv(folder / "tables" / "results.csv")
+
+    fedad.sweep(*TINY, agg=[Partway(0.3), Partway(0.9), "fedavg"])
+    fedad.train(*TINY, "agg=custom", f"agg._target_={TARGET}")
+    table = results()
+    assert set(table["Aggregator"]) == {"FedAvg", TARGET, *map(repr, map(Partway, (0.3, 0.9)))}
+    assert not {"Code", "own code"} & set(table)
+
+    (package / "helper.py").write_text("FACTOR = 0.5")
+    fedad.train(*TINY, "agg=custom", f"agg._target_={TARGET}")
+    table = results()
+    assert table["own code"][table["Aggregator"] == TARGET].nunique() == 2

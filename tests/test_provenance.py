@@ -236,12 +236,27 @@ def test_only_what_computes_counts_as_code(tmp_path):
     assert plain == digest('"""Hm."""\ndef f(a,b):\n  """So."""\n  return a - (b*0)  # yes\n')
     assert plain != digest("def f(a, b):\n    return (a - b) * 0\n")
     assert plain != digest("def f(a, b):\n    return a - b * 0.0\n")
+    for file in ("results/survival.py", "results/summed.py", "deploy/masking.py", "new/step.py"):
+        assert digest("x = 1", file) != digest("x = 2", file)
     assert digest("x = 1", "cli/train.py") == digest("x = 2", "cli/train.py")
 
 
-def test_every_computing_file_exists():
+def test_every_file_that_is_listed_as_not_computing_exists():
     package = Path(fedad.__file__).parent
-    assert [pattern for pattern in provenance._COMPUTING if not any(package.glob(pattern))] == []
+    assert [p for p in provenance._NOT_COMPUTING if not any(package.glob(p))] == []
+
+
+@pytest.mark.parametrize("how", [fedad.train, lambda *settings: fedad.sweep(*settings)[0]])
+def test_a_finished_run_takes_up_added_and_corrected_covariates(study, how):
+    plain = ("backbone=mlp", "data.features=[x]")
+    first = study.train(*plain, rows=study.rows.drop(columns="sex"))
+    trained = (first.path / "model.safetensors").stat().st_mtime_ns
+    for sex in (["F", "M"] * 30, ["M", "F"] * 30):
+        again = how(*study.settings(*plain, rows=study.rows.assign(sex=sex)))
+        assert again.cohort["sex"].tolist() == sex
+        assert again.result["data"]["covariates"]["sex"] == "category"
+        assert again.complete
+        assert (again.path / "model.safetensors").stat().st_mtime_ns == trained
 
 
 def test_a_loader_reads_once_and_splits_once_per_split(study, monkeypatch):

@@ -41,7 +41,8 @@ class Continuation:
         self.possible = config.schedule == "constant" and not barred
         # A threshold and a recalibration are fitted after the rounds, and so change none of them.
         trained = replace(config, rounds=1, **asdict(DecisionSettings()))
-        same = provenance.run_identity(trained, digest(facts["data"]), clients)
+        data = {key: value for key, value in facts["data"].items() if key != "covariates"}
+        same = provenance.run_identity(trained, digest(data), clients)
         self.key = digest(same, *map(facts.get, ("code", "device", "precision", "deployed")))[:16]
 
     def begin(self, clients: Sequence[str]) -> None:

@@ -90,7 +90,8 @@ def run(config: Config, dataset: Dataset | None = None, audit: str | None = None
         config, data=sources.resolved(config.data, dataset.manifest.features)
     )
     finished = execute(config, Simulation(config, dataset, audit), started)
-    provenance.remember_people(config, finished)
+    finished = provenance.update_covariates(finished, dataset)
+    provenance.remember_people(config.cache_dir, finished)
     say(describe(finished, test=not config.search))
     return finished
 

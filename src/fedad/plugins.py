@@ -4,9 +4,11 @@ import copy
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -72,6 +74,15 @@ def register(value: object) -> str:
         target = f"{_OBJECT}{name.rpartition('.')[2]}:{structure}:{content}"
     objects[target] = value
     return target
+
+
+def display_name(target: str) -> str:
+    """What a report calls a target: its path, or an object's class with any dataclass fields."""
+    if not target.startswith(_OBJECT):
+        return target
+    value = objects.get(target)
+    readable = is_dataclass(value) and re.fullmatch(r"[^<\n]{1,80}", repr(value))
+    return repr(value) if readable else target.split(":")[1]
 
 
 def user_targets(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -24,34 +24,31 @@ from fedad.errors import DataError
 from fedad.files import user_path
 from fedad.models import weights
 from fedad.notes import Note
+from fedad.results import schema
+from fedad.results.recorder import write_table
 from fedad.results.run import Run
 from fedad.seeds import digest
 from fedad.training.hardware import Hardware
 
 _LIBRARIES = ("fedad", "torch", "timm", "numpy")
 _MOVED = "Earlier rounds ran on"
-# The code between the checked data and the stored scores. What readers and splits decide is in the
-# data's key already, and what the settings' code decides is in the settings.
-_COMPUTING = (
-    "continuation.py",
-    "pipeline.py",
-    "seeds.py",
-    "simulation.py",
-    "objectives/**/*.py",
-    "privacy/**/*.py",
-    "training/**/*.py",
-    "vertical/**/*.py",
-    "models/**/*.py",
-    "data/cohort.py",
-    "data/decode.py",
-    "data/features.py",
-    "data/demo/*.py",
-    "data/imaging/*.py",
-    "results/bootstrap.py",
-    "results/estimates.py",
-    "results/metrics.py",
-    "results/scoring.py",
-    "results/scorers.py",
+# All other code may change a stored result, and so a new module counts until it is listed here.
+# What readers and splits decide is in the data's key, and what `config` decides is in the settings.
+_NOT_COMPUTING = (
+    "__*.py",
+    "audit/*",
+    "cli/*",
+    "config/*",
+    "console.py",
+    "data/contact_sheet.py",
+    "data/overview.py",
+    "data/prepare.py",
+    "data/sources/*",
+    "prediction/*",
+    "results/report/*",
+    "results/summary.py",
+    "results/wording.py",
+    "sweeps/*",
 )
 
 
@@ -81,14 +78,19 @@ def run_identity(config: Config, data_key: str, clients: int) -> str:
 
 def code_digest(config: Config) -> str:
     """A hash of fedad's computing code, and of the user's code that `config` names."""
-    return digest(source_digest(Path(__file__).parent), plugins.code_digest(identity(config)))
+    return _with_source(plugins.code_digest(identity(config)))
+
+
+def _with_source(users_code: str | None) -> str:
+    return digest(source_digest(Path(__file__).parent), users_code)
 
 
 @cache
 def source_digest(package: Path) -> str:
     """Comments, docstrings and layout do not count, and nor does the version of Python."""
     hashed = hashlib.sha256()
-    for file in (file for pattern in _COMPUTING for file in sorted(package.glob(pattern))):
+    skipped = {file for pattern in _NOT_COMPUTING for file in package.glob(pattern)}
+    for file in sorted(set(package.rglob("*.py")) - skipped, key=Path.as_posix):
         hashed.update("\0".join(_tokens(ast.parse(file.read_bytes()))).encode())
     return hashed.hexdigest()
 
@@ -127,10 +129,10 @@ def warm_start(config: Config, dataset: Dataset, refuse: bool = True) -> Met | N
     return met
 
 
-def remember_people(config: Config, run: Run, exported: Run | None = None) -> None:
+def remember_people(cache_dir: str | None, run: Run, exported: Run | None = None) -> None:
     """Let `warm_start` recognise copies of a finished run's models, or of those `exported`."""
     with suppress(OSError, DataError):  # without this record, a run that starts from a copy says so
-        train_overlap.remember(run, (exported or run).model_files, cache_root(config.cache_dir))
+        train_overlap.remember(run, (exported or run).model_files, cache_root(cache_dir))
 
 
 def setup_facts(config: Config, hardware: Hardware) -> dict[str, Any]:
@@ -138,11 +140,14 @@ def setup_facts(config: Config, hardware: Hardware) -> dict[str, Any]:
     backbone = config.backbone
     files = {"data.table": config.data.table, "data.root": config.data.root}
     files |= {"backbone.weights": backbone.weights, "roles_from": config.roles_from}
+    named = plugins.user_targets(identity(config))
+    targets = {key: plugins.display_name(target) for key, target in named.items()}
     return {
         "weights": weights.identify(backbone),
         "pretrained": backbone.weights != "none" if backbone.networks else None,
-        "typed": {key: typed for key, typed in files.items() if typed},
+        "typed": {key: typed for key, typed in files.items() if typed} | targets,
         "code": code_digest(config),
+        **({"fedad_code": _with_source(None)} if targets else {}),
         "device": hardware.name,
         "precision": hardware.precision,
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
@@ -152,7 +157,7 @@ def setup_facts(config: Config, hardware: Hardware) -> dict[str, Any]:
 def data_facts(config: Config, dataset: Dataset, met: Met | None) -> dict[str, Any]:
     """The keys of `result.json` that describe a simulation's data, and its `warm_start`."""
     table = dataset.table
-    covariates = table.iloc[:, table.columns.get_loc("fingerprint") + 1 :]
+    kinds, covariates_id = _covariates(table)
     start = met and {"people": met.people["subject"].nunique(), "known": met.complete}
     return {
         **({"warm_start": start} if start else {}),
@@ -165,12 +170,31 @@ def data_facts(config: Config, dataset: Dataset, met: Met | None) -> dict[str, A
             "features": dataset.features_id,
             "people": table["subject"].nunique(),
             "scans": len(table),
-            "covariates": {
-                name: "number" if pd.api.types.is_numeric_dtype(column) else "category"
-                for name, column in covariates.items()
-            },
+            "covariates": kinds,
         },
+        "covariates_id": covariates_id,
     }
+
+
+def update_covariates(run: Run, dataset: Dataset) -> Run:
+    """Give a finished run the table's present covariates, which change its report but no score."""
+    kinds, covariates_id = _covariates(dataset.table)
+    if run.result.get("covariates_id") == covariates_id:
+        return run
+    write_table(run.path / "cohort.csv", dataset.table)
+    changes = {"data": run.result["data"] | {"covariates": kinds}, "covariates_id": covariates_id}
+    schema.write(run.path, {**run.result, **changes, "notes": run.notes})
+    return Run(run.path)
+
+
+def _covariates(cohort: pd.DataFrame) -> tuple[dict[str, str], str]:
+    """The kind of each covariate in `cohort.csv`, and a hash of their values."""
+    covariates = cohort.iloc[:, cohort.columns.get_loc("fingerprint") + 1 :]
+    kinds = {
+        name: "number" if pd.api.types.is_numeric_dtype(column) else "category"
+        for name, column in covariates.items()
+    }
+    return kinds, digest(covariates.to_json(orient="split", index=False))
 
 
 def notes(config: Config, facts: dict[str, Any], earlier: Run) -> list[Note]:

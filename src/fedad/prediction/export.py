@@ -45,7 +45,7 @@ def export(run: Run, folder: Path, with_people: bool, allow: Collection[object])
         paths = [path for path in copy.rglob("*") if path.is_file()]
         files = {p.relative_to(copy).as_posix(): partial(shutil.copyfile, p) for p in paths}
         write_outputs(Outputs(folder, "export", files))
-    provenance.remember_people(load([]), run, Run(folder))  # in this computer's cache
+    provenance.remember_people(load([]).cache_dir, run, Run(folder))  # in this computer's cache
     people = "It lists people's IDs and labels." if with_people else "It lists no person."
     code = f" It needs the code of {config.backbone.target}." if config.backbone.target else ""
     say(f"Wrote {folder}. {people}{code}")

@@ -126,7 +126,7 @@ class Result(Assessment, Outcome, total=False):
     pretrained: bool | None
     weights: str | None
     warm_start: WarmStart
-    typed: dict[str, str]  # the file names that the user gave, by setting
+    typed: dict[str, str]  # the names of the files and the code that the user gave, by setting
     notes: list[str]
     note_details: list[StoredNote]
     audit: str
@@ -141,6 +141,8 @@ class Result(Assessment, Outcome, total=False):
 
     identity: str  # a hash of the settings and the data
     code: str  # a hash of the source code that computed the result
+    fedad_code: str  # with code of the user's: what `code` would be without it
+    covariates_id: str  # a hash of the covariates in `cohort.csv`
     files: dict[str, int]  # the size of each table and model, once finished
     device: str
     precision: str

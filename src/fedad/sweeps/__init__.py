@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from fedad import pipeline
+from fedad import pipeline, provenance
 from fedad.config.load import Point, Sweep
 from fedad.config.validate import check_output_dir
 from fedad.console import progress, say
@@ -73,7 +73,12 @@ def _check(point: Point, loader: Loader, on_cluster: bool) -> Path:
 
 def _execute(sweep: Sweep, loader: Loader, jobs: Sequence[Job]) -> dict[Path, str | None]:
     """Run the jobs that are not done. Return what went wrong, if anything, by their folders."""
-    missing = [job for job in jobs if not job.done]
+    missing = []
+    for job in jobs:
+        if job.done:
+            provenance.update_covariates(Run(job.folder), loader.load(job.point.config))
+        else:
+            missing.append(job)
     if sweep.launcher == "basic" or not missing:
         errors = _in_turn(missing, loader)
     else:

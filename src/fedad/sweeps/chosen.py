@@ -76,6 +76,6 @@ def _test(
         if not (run.path / "checkpoints").is_dir():
             raise DataError(f"{run.path} has lost its checkpoints. `fedad evaluate` can score it.")
         run = pipeline.execute(config, simulation, started)
-        provenance.remember_people(config, run)
+        provenance.remember_people(config.cache_dir, run)
     say(describe(run))
     return run

@@ -10,6 +10,7 @@ from fedad.results.report import factors, tables
 from fedad.results.report.compare import NOISE, SIGNED, Side, above_chance
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.effects import BACKBONE, Analysis, Level
+from fedad.results.report.runs import OWN_CODE
 from fedad.results.report.study import Study
 from fedad.results.report.table import Estimate
 from fedad.results.wording import count, number, series
@@ -135,7 +136,8 @@ def _confounders(study: Study) -> Iterator[str]:
     linked: dict[str, list[str]] = {}
     for key, leader in study.linked.items():
         values = {one.settings[key] for one in study.configurations if key in one.settings}
-        if key.partition(".")[0] != leader.partition(".")[0] and len(values) > 1:
+        expected = key == OWN_CODE or key.partition(".")[0] == leader.partition(".")[0]
+        if not expected and len(values) > 1:
             linked.setdefault(leader, []).append(factors.noun(key))
     for leader, keys in linked.items():
         yield (

@@ -153,7 +153,7 @@ def _inputs(one: Configuration) -> Sentences:
 
 def _model(one: Configuration) -> Sentences:
     s, found = one.settings, {}
-    name = str(s.get("backbone._target_") or factors.shown("backbone.name", s["backbone.name"]))
+    name = str(factors.shown("backbone.name", s["backbone.name"]))
     networks = one.runs[0].run.config["backbone"]["networks"]
     if networks:
         own = [f"{factors.shown('backbone.name', n)}{cite(n)}" for n in networks if n != "custom"]

@@ -20,12 +20,13 @@ from fedad.seeds import digest
 Settings = dict[str, Hashable]
 
 HOLD_OUT, FOLDS, UNSEEN_SITE = "hold-out", "cross-validation", "unseen sites"
+OWN_CODE = "own code"
 TRAFFIC = ["bytes_sent", "bytes_model", "bytes_cut_up", "bytes_cut_down"]
 # These say where a run happened or which repeat it is. The data's own hash stands for its source.
 _NOT_SETTINGS = {"seed", "fold", "test_site", "device", "output_dir", "cache_dir"}
 _NOT_SETTINGS |= {"data.root", "data.table", "roles_from", "search"}
 # These hold a hash or, in a filter, perhaps a person's ID, and are never shown as they are.
-HASHED = ("inputs", "table values", "backbone.weights", "code", "data.where")
+HASHED = ("inputs", "table values", "backbone.weights", "code", OWN_CODE, "data.where")
 
 
 class UnreadableError(DataError):
@@ -173,7 +174,14 @@ def settings(run: Run) -> Settings:
             flat["backbone.weights"] = result["weights"]
         flat["deployed"] = bool(result.get("deployed"))
         flat["lost sites"] = ", ".join(sorted(result.get("absent") or ())) or "none"
-        flat["code"] = run.code
+        # A custom method differs from FedAvg by its name. Its code is a factor once it is edited.
+        flat["code"] = result.get("fedad_code", run.code)
+        if "fedad_code" in result:
+            flat |= {k: name for k, name in result["typed"].items() if k.endswith("._target_")}
+            flat[OWN_CODE] = run.code
+        for group in ("agg", "backbone"):
+            if name := flat.pop(f"{group}._target_", None):
+                flat[f"{group}.name"] = name
     flat["inputs"] = data.id
     return flat | ({"table values": data.features} if data.features else {})
 

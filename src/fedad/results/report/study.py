@@ -14,6 +14,7 @@ from fedad.results.report import factors
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.runs import (
     HASHED,
+    OWN_CODE,
     UNSEEN_SITE,
     ScoredRun,
     UnreadableError,
@@ -279,6 +280,8 @@ def _typed(run: ScoredRun, key: str) -> str:
     config, typed = run.run.config, run.run.result.get("typed", {})
     if key == "data.where":  # a condition can name a person
         return "filter"
+    if key == OWN_CODE:
+        return "version"
     if key == "code":
         return f"fedad {run.facts.versions.get('fedad', '')}"
     if key == "backbone.weights":
