@@ -4,6 +4,7 @@ agg:
   name: ridge
   penalty: null # scikit-learn's alpha; null chooses it by cross-validation on the training people
   dimensions: 1024 # a wider input is first reduced to at most this many directions
+  within_site: false # learn only from differences between people of the same site
 
 backbone:
   freeze: stage4

@@ -52,7 +52,9 @@ class Raw(Classification, frozen=True):
         return np.eye(self.width), moments.target_mean
 
 
-def fitted(*overrides, parts=1, objective=Classification, edit=lambda dataset: dataset):
+def fitted(
+    *overrides, parts=1, objective=Classification, edit=lambda dataset: dataset, by_site=False
+):
     """The fit's site, its outputs for every sample, and its row of the history."""
     config = load(["agg=ridge", "device=cpu", "precision=fp32", *overrides])
     dataset = edit(datasets.load(config))
@@ -60,6 +62,9 @@ def fitted(*overrides, parts=1, objective=Classification, edit=lambda dataset: d
     train, val = dataset.cohort.indices("train"), dataset.cohort.indices("val")
     person = dataset.manifest.rows["subject"].factorize()[0]
     owner = np.random.default_rng(parts).geometric(0.3, len(person))[person[train]] % parts
+    if by_site:
+        owner = dataset.manifest.rows["site"].factorize()[0][train]
+        parts = owner.max() + 1
 
     def site(rows):
         clients = {"a": ClientRows(rows, val)}
@@ -121,6 +126,58 @@ def test_the_fit_is_scikit_learns_with_each_person_counting_once(balance, dimens
     weights = person_weights(site, balance).repeat(3) / 3
     expected = Ridge(30).fit(x[train].reshape(-1, 512), y, weights).predict(x.reshape(-1, 512))
     np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
+def shifted_sites(tmp_path, width=8):
+    """Sites whose share of the second class rises with the last input, which says nothing else."""
+    random = np.random.default_rng(0)
+    site = random.integers(3, size=300)
+    y = (random.random(300) < 0.15 + 0.35 * site).astype(int)
+    x = random.normal(size=(300, width))
+    x[:, 0] += y
+    x[:, -1] += 3 * site
+    source = table_run(tmp_path, x, y)
+    table = pd.read_csv(tmp_path / "table.csv").copy().assign(site=[f"s{k}" for k in site])
+    table.to_csv(tmp_path / "table.csv", index=False)
+    return (*source, "data.columns.site=site", "partition=site")
+
+
+@pytest.mark.parametrize(("width", "dimensions"), [(8, 1024), (230, 220)])  # also through a basis
+def test_within_site_is_scikit_learns_fit_around_each_sites_means(tmp_path, width, dimensions):
+    settings = ("agg.within_site=true", "agg.penalty=30", f"agg.dimensions={dimensions}")
+    source = shifted_sites(tmp_path, width)
+    site, outputs, _ = fitted(*source, *settings, objective=Raw)
+    _, divided, _ = fitted(*source, *settings, objective=Raw, by_site=True)
+    train, weights = site.training_rows, person_weights(site, True)
+    rows = site.dataset.manifest.rows.iloc[train]
+    x, y = site.inputs.arrays.table.astype(float), np.eye(2)[site.inputs.targets[train]]
+    z = np.hstack([x[train], y])
+    mean = np.average(z, axis=0, weights=weights)
+    folds = np.array([ridge_sums.fold_of(subject, 0) for subject in rows["subject"]])
+    for own in rows.groupby(["site", folds]).indices.values():
+        z[own] -= np.average(z[own], axis=0, weights=weights[own])
+    model = Ridge(30).fit(z[:, :-2], z[:, -2:], weights)
+    np.testing.assert_allclose(outputs, model.predict(x - mean[:-2]) + mean[-2:], atol=1e-4)
+    np.testing.assert_allclose(divided, outputs, atol=1e-4)
+
+
+def test_within_site_ignores_what_only_tells_the_sites_apart(tmp_path):
+    def reliance(*settings):
+        site = fitted(*shifted_sites(tmp_path), *settings)[0]
+        weights = site.model.network.table[-1].weight[1].abs()
+        return weights[-1] / weights[0]
+
+    assert reliance() > 0.6 > 0.3 > reliance("agg.within_site=true")
+
+
+@pytest.mark.parametrize(
+    ("setting", "remedy"),
+    [("partition=iid", "partition=site"), ("privacy.epsilon=1", "within_site=false")],
+)
+def test_within_site_is_refused_where_it_cannot_hold(tmp_path, setting, remedy):
+    source = shifted_sites(tmp_path)[:-1]
+    with pytest.raises(ConfigError, match=remedy):
+        Recipe.of(load([*source, "agg=ridge", "agg.within_site=true", setting]))
 
 
 def test_people_without_an_image_are_fitted_as_the_network_sees_them():

@@ -50,6 +50,9 @@ def check_privacy(config: "Config") -> None:
         "backbone.table.batch_norm=true: BatchNorm's statistics mix people. Set it to false": (
             table is not None and table.batch_norm
         ),
+        "agg.within_site=true: a site's means mix people. Use agg.within_site=false": bool(
+            config.agg.get("within_site")
+        ),
         "agg=fedbn: it trains BatchNorm's statistics, which mix people. Use agg=fedavg": (
             config.agg.get("name") == "fedbn"
         ),

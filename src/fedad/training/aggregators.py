@@ -167,6 +167,7 @@ class Ridge(Aggregator):
 
     penalty: Positive | None
     dimensions: Annotated[int, Meta(ge=1, le=4096)]
+    within_site: bool = False
 
 
 class NoAveraging(Aggregator):

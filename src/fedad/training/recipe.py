@@ -63,6 +63,9 @@ class Recipe:
         vertical = config.setting == "vertical"
         aggregator = aggregators.NoAveraging() if vertical else build_aggregator(config.agg)
         aggregator.check(optimizer)
+        within_site = isinstance(aggregator, aggregators.Ridge) and aggregator.within_site
+        if within_site and config.partition.name != "site":
+            raise ConfigError("agg.within_site=true needs a client for each site: partition=site")
         return cls(
             model=ModelSettings.of(config),
             cut=config.part(CutSettings),

@@ -5,7 +5,7 @@ Those sums are the same however the people are divided, so the fit is the pooled
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ def fit(network: Network, objective: Objective, recipe: Recipe, backend: Backend
 
     balance = _stratum_weights(counts["people"].numpy(), recipe.batches.oversample)
     products = total(requests.SumProducts(seed, balance), bases)["products"]
-    problem = Problem(symmetric(products), widths)
+    problem = Problem(symmetric(products), widths, centered=settings.within_site)
     fixed = settings.penalty
     penalties = dict.fromkeys(widths, fixed) if fixed else problem.choose_penalties()
     slopes, intercept = problem.calibrated(penalties, objective)
@@ -91,24 +91,26 @@ class _Moments:
     covariance: Tensor
 
     @classmethod
-    def of(cls, products: Tensor) -> "_Moments":
+    def of(cls, products: Tensor, centered: bool) -> "_Moments":
         scaled = products / products[0, 0]
-        mean = scaled[0, 1:]
-        return cls(products[0, 0].item(), mean, scaled[1:, 1:] - mean.outer(mean))
+        mean, squares = scaled[0, 1:], scaled[1:, 1:]
+        return cls(products[0, 0].item(), mean, squares if centered else squares - mean.outer(mean))
 
 
 class Problem:
     """Weighted ridge regression with a free intercept, from Z'Z for each fold.
 
-    Z has the columns [1, inputs, targets], and `widths` gives the blocks of the inputs.
+    Z has the columns [1, inputs, targets], and `widths` gives the blocks of the inputs. If
+    `centered`, the products of inputs and targets are already taken around their means.
     """
 
-    def __init__(self, products: Tensor, widths: dict[str, int]) -> None:
+    def __init__(self, products: Tensor, widths: dict[str, int], centered: bool = False) -> None:
         self.widths, width = widths, sum(widths.values())
         self.x, self.y = slice(width), slice(width, None)
         everybody, folds = products.sum(dim=0), [fold for fold in products if fold[0, 0] > 0]
-        self.all = _Moments.of(everybody)
-        pairs = ((_Moments.of(everybody - fold), _Moments.of(fold)) for fold in folds)
+        moments = partial(_Moments.of, centered=centered)
+        self.all = moments(everybody)
+        pairs = ((moments(everybody - fold), moments(fold)) for fold in folds)
         self.folds = list(pairs) if len(folds) > 1 else []
 
     def slopes(self, moments: _Moments, penalties: dict[str, float]) -> Tensor:

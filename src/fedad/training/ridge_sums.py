@@ -46,8 +46,28 @@ def contribution(inputs: Tensors, targets: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([ones, *inputs.values(), targets], dim=1) * weights.sqrt()[:, None]
 
 
+class _Groups:
+    """Sums by group. X'X less `between`'s own product is X'X around each group's mean."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.weights = torch.zeros(count, 1, dtype=torch.float64)
+        self.sums = torch.zeros(count, width, dtype=torch.float64)
+
+    def add(self, groups: Tensor, weights: Tensor, weighted_values: Tensor) -> None:
+        self.weights.index_add_(0, groups, weights)
+        self.sums.index_add_(0, groups, weighted_values)
+
+    def between(self) -> Tensor:
+        """Each group's mean, times the root of its weight."""
+        return self.sums / self.weights.where(self.weights > 0, 1).sqrt()
+
+
 class RidgeSums:
-    """Answers the ridge requests for the training `rows`. `subjects` names every row's person."""
+    """Answers the ridge requests for the training `rows`. `subjects` names every row's person.
+
+    If `sites` names every row's site, products are taken around each site's own means. Those
+    means stay here.
+    """
 
     def __init__(
         self,
@@ -56,6 +76,7 @@ class RidgeSums:
         objective: Objective,
         subjects: np.ndarray,
         rows: np.ndarray,
+        sites: np.ndarray | None = None,
     ) -> None:
         self.arrays, self.network, self.objective = inputs.arrays, network, objective
         self.targets, self.features = inputs.targets, inputs.features
@@ -64,6 +85,9 @@ class RidgeSums:
         )
         order = person.argsort(kind="stable")
         self.rows, self.person = rows[order], person[order]
+        self.within_site = sites is not None
+        labels = np.zeros(len(rows)) if sites is None else sites[self.rows]
+        self.sites, self.site = np.unique(labels, return_inverse=True)
         self.shares = 1 / scans[self.person]  # a person's scans share a weight of 1
         strata = objective.strata(self.targets[self.rows])
         self.strata = np.zeros(len(rows), int) if strata is None else strata
@@ -82,10 +106,17 @@ class RidgeSums:
 
     def _sketches(self, directions: Tensors) -> Sums:
         total = {name: torch.zeros_like(matrix) for name, matrix in directions.items()}
+        sites = {name: _Groups(len(self.sites), len(matrix)) for name, matrix in total.items()}
         for chosen, inputs in self.chunks():
             weights = self.per_sample(self.shares[chosen] / self.slices)[:, None]
             for name, matrix in directions.items():
                 total[name].addmm_(inputs[name].T, inputs[name] @ matrix * weights)
+                if self.within_site:
+                    site = self.per_sample(self.site[chosen])
+                    sites[name].add(site, weights, inputs[name] * weights)
+        for name, matrix in directions.items() if self.within_site else ():
+            means = sites[name].between()
+            total[name].addmm_(means.T, means @ matrix, alpha=-1)
         return total
 
     def _products(self, request: requests.SumProducts, bases: Tensors) -> Sums:
@@ -95,6 +126,8 @@ class RidgeSums:
         widths = block_widths(self.network) | {name: b.shape[1] for name, b in bases.items()}
         side = 1 + sum(widths.values()) + targets.shape[1]
         total = torch.zeros(FOLDS, side, side, dtype=torch.float64)
+        # Each fold has its own means, or a small site's held-out people would shape the fit.
+        group, groups = self.site * FOLDS + folds, _Groups(len(self.sites) * FOLDS, side - 1)
         for chosen, inputs in self.chunks():
             inputs |= {name: inputs[name] @ basis for name, basis in bases.items()}
             samples = contribution(
@@ -103,6 +136,11 @@ class RidgeSums:
             for fold, products in enumerate(total):
                 own = samples[self.per_sample(folds[chosen] == fold)]
                 products.addmm_(own.T, own)
+            root = samples[:, :1]
+            groups.add(self.per_sample(group[chosen]), root.square(), root * samples[:, 1:])
+        for fold, products in enumerate(total) if self.within_site else ():
+            means = groups.between()[fold::FOLDS]
+            products[1:, 1:] -= means.T @ means
         row, column = torch.triu_indices(side, side)
         return {"products": total[:, row, column]}
 

@@ -20,6 +20,7 @@ from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors, prefixed
 from fedad.training import branches, requests, sums, table_sums
 from fedad.training.aggregator import overrides
+from fedad.training.aggregators import Ridge
 from fedad.training.batches import BatchLoader
 from fedad.training.client import Client, LocalResult
 from fedad.training.hardware import Hardware
@@ -79,13 +80,17 @@ class Site:
                 with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
                     return self._train(request, tensors)
             case requests.CountPeople() | requests.SumSketches() | requests.SumProducts():
-                subjects = self.dataset.manifest.rows["subject"].to_numpy()
-                return RidgeSums(
-                    self.inputs, self.model.network, self.objective, subjects, self.training_rows
-                ).answer(request, tensors)
+                return self._ridge_sums().answer(request, tensors)
             case requests.Evaluate():
                 return self._evaluate(request, tensors)
         raise RunError(f"Only a private run asks for {type(request).__name__}.")
+
+    def _ridge_sums(self) -> RidgeSums:
+        settings, rows = self.recipe.aggregator, self.dataset.manifest.rows
+        assert isinstance(settings, Ridge)
+        subjects, network = rows["subject"].to_numpy(), self.model.network
+        sites = rows["site"].to_numpy() if settings.within_site else None
+        return RidgeSums(self.inputs, network, self.objective, subjects, self.training_rows, sites)
 
     @cached_property
     def summaries(self) -> list[Summary]:

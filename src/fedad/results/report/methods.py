@@ -246,7 +246,8 @@ def _ridge(one: Configuration) -> Sentences:
     penalty = "chosen by cross-validation" if s["agg.penalty"] is None else f"{s['agg.penalty']:g}"
     return {
         "optimizer": "the head was solved by ridge regression, with each person counted once"
-        + (" and classes weighted equally" if balanced else ""),
+        + (" and classes weighted equally" if balanced else "")
+        + (", on differences within each site" if s.get("agg.within_site") else ""),
         "rate": f"the ridge penalty was {penalty}, and outputs were calibrated by "
         "cross-validation, over the training people",
     }
