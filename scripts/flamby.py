@@ -107,7 +107,10 @@ def train(
     table = f"{benchmark.name}.csv"
     write_outputs(Outputs(output, "flamby", {table: rows.to_csv(index=False)}, keep_earlier=True))
     own = dict(word.split("=", 1) for word in [*_SETTINGS, *benchmark.settings, *typed])
-    places = {"data.table": str(output / table), "output_dir": str(output / benchmark.name)}
+    places: dict[str, object] = {
+        "data.table": str(output / table),
+        "output_dir": str(output / benchmark.name),
+    }
     places |= {"data.features": [name for name in rows if name not in _NOT_FEATURES]}
     words = ["=".join(pair) for pair in own.items() if pair[0] != "output_dir"]
     defaults = {

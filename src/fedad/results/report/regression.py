@@ -38,8 +38,7 @@ def predicted_against_true(study: Study) -> Figure | None:
     ends = (values.min() - margin, values.max() + margin)
     for axes, one, scored, colour in zip(canvas.axes, members, joined, COLOURS, strict=False):
         opacity = float(np.clip(_OPAQUE_DOTS / len(scored.truth), 0.05, 0.7))
-        dots = {"s": 7, "color": colour, "alpha": opacity, "linewidths": 0, "rasterized": True}
-        axes.scatter(scored.truth, scored.output, **dots)
+        axes.scatter(scored.truth, scored.output, 7, colour, alpha=opacity, lw=0, rasterized=True)
         axes.plot(ends, ends, **GUIDE)
         error = f"MAE {Estimate.of(one.main, 'mae', '.3g')}"
         axes.text(0.03, 0.97, error, transform=axes.transAxes, va="top", size=6.5)

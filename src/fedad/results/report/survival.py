@@ -45,7 +45,7 @@ def risk_groups(study: Study, members: list[Configuration]) -> Figure:
     for axes, one in zip(canvas.axes, members, strict=True):
         scored = one.repeats[0][0]
         (time, event, _), group = scored.truth.T, _groups(scored.output[:, 0], len(_GROUPS))
-        ticks = axes.xaxis.get_major_locator().tick_values(0, time.max())
+        ticks = np.array(axes.xaxis.get_major_locator().tick_values(0, time.max()))
         ticks = ticks[:: 1 + len(ticks) // 7]
         ticks, at_risk = ticks[(ticks >= 0) & (ticks <= time.max())], []
         for number, colour in enumerate(COLOURS[: len(_GROUPS)]):
@@ -103,5 +103,5 @@ def _groups(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _horizons(members: list[Configuration]) -> str:
-    found = {run.run.result["horizon"] for one in members for run in one.runs}
+    found = {run.run.result["horizon"] or 0 for one in members for run in one.runs}
     return series([f"{horizon:g}" for horizon in sorted(found)], "or")
