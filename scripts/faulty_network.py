@@ -64,7 +64,7 @@ def isolate(folder: Path | None, against: Path | None) -> int:
         folder = folder or Path(scratch, "consortium")
         folder.mkdir(parents=True)
         unshare = ["setpriv", "--pdeathsig=KILL", "unshare", "--net", "--pid", "--kill-child"]
-        script = [sys.executable, "-u", Path(__file__).resolve(), *sys.argv[1:]]
+        script = [sys.executable, "-u", str(Path(__file__).resolve()), *sys.argv[1:]]
         if against:
             script.append(f"--against={against.resolve()}")
         environment = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": scratch}
