@@ -16,7 +16,6 @@ from fedad.errors import ConfigError, DataError, RunError
 from fedad.models import tensors as named_tensors
 from fedad.models.split import SplitModel
 from fedad.models.tensors import Tensors
-from fedad.objectives import Objective
 from fedad.privacy import centering, mechanism, scaling
 from fedad.privacy.accounting import Plan, steps_per_round, validates_each_round
 from fedad.privacy.client import PersonRows, PrivateClient
@@ -72,7 +71,7 @@ class PrivateSite(Site):
 
         match request:
             case requests.Describe():
-                self.objective: Objective = request.objective
+                self.objective = request.objective
                 self.plan = Plan.of(self.recipe, request.objective)
                 # Every other release needs this one, so a resumed run keeps its plan and its roles.
                 terms = self.plan, self.dataset.key
