@@ -158,3 +158,19 @@ def test_a_report_lists_an_evaluation_apart_from_the_runs(train, tmp_path):
     assert tables["evaluation-scores"]["AUC"][0] == fedad.Run(run).result["test"]["auc"]
     assert list(fedad.report(tmp_path / "again").tables) == ["evaluation-scores"]
     assert main(["predict", str(tmp_path / "again"), "scan.png"]) == 2
+
+
+def test_a_run_is_scored_alone_whatever_lies_in_its_folder(train, evaluate, tmp_path):
+    run = shutil.copytree(train("mlp").path, tmp_path / "run")
+    shutil.copytree(train("mlp").path, run / "copy")
+    assert evaluate(run).result["evaluation"]["runs"] == ["run"]
+
+
+def test_a_stray_cell_stays_out_of_the_report(train, evaluate):
+    def remark(table):
+        return strangers(table).assign(sex=["see Q7", *table["sex"][1:]])
+
+    found = evaluate(train("mlp"), change=remark)
+    assert any("SEE Q7" in note for note in found.notes)
+    summary = fedad.report(found.path).summary
+    assert "count as missing: 1." in summary and "Q7" not in summary

@@ -255,6 +255,8 @@ def test_a_sweep_over_test_sites_is_one_study(write, monkeypatch):
     )
     assert len(made.tables["results"]) == 2
     assert "At 3 unseen sites" in made.summary
+    within = made.summary.partition(" pooled, and ")[2].split()[0]
+    assert table["AUC"][:3].min() < float(within) < table["AUC"][:3].max()
     assert made.figures["forest"].exists()
 
 

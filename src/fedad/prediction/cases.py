@@ -14,7 +14,7 @@ from fedad.data.imaging.files import DICOMS, PICTURES
 from fedad.data.manifest import first_image
 from fedad.data.sources import tree
 from fedad.errors import ConfigError, DataError
-from fedad.notes import some
+from fedad.notes import Note, some
 
 
 @dataclass(frozen=True)
@@ -129,12 +129,14 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     return Cases(subjects.tolist(), images.tolist(), paths, features, missing, tuple(notes))
 
 
-def unseen_categories(feature: Category, column: pd.Series, path: Path) -> list[str]:
+def unseen_categories(feature: Category, column: pd.Series, path: Path) -> list[Note]:
     """A rare category may be new to the model. If all are, the table spells them differently."""
     given = set(column.dropna())
     if not (new := given - set(feature.shares)):
         return []
-    finding = f"{feature.name} holds {some(new)}, but the model knows {some(feature.shares)}"
     if new == given:
+        finding = f"{feature.name} holds {some(new)}, but the model knows {some(feature.shares)}"
         raise DataError(f"{path}: {finding}. Use those, or empty the cells.")
-    return [f"{finding}. The new values count as missing."]
+    # As names, which a report only counts: a stray cell may hold a remark about a person.
+    text = f"Values of {feature.name} that the model does not know, which count as missing"
+    return [Note(text, new, important=True)]

@@ -110,8 +110,8 @@ def _members(folders: Sequence[Path]) -> list[Run]:
         raise ConfigError("Name a run's folder, or a folder of runs, to evaluate.")
     found: dict[Path, Run] = {}
     for folder in folders:
-        below = [run for run in Run.find(folder) if not _is_no_run(run)]
-        for path in [run.path for run in below] or [folder]:
+        below = [run.path for run in Run.find(folder) if not _is_no_run(run)]
+        for path in below if below and Run(folder).path not in below else [folder]:
             found.setdefault(path.resolve(), Run.open(path))
     first, *others = runs = list(found.values())
     if others:

@@ -179,8 +179,8 @@ def _for_model(
 def _new_categories(manifest: Manifest, data: Data, encoder: TableEncoder | None) -> list[Note]:
     source = Path(data.table or manifest.root)
     return [
-        Note(text, important=True)
+        note
         for feature in (encoder.features if encoder else ())
         if isinstance(feature, Category) and feature.name in manifest.features
-        for text in unseen_categories(feature, manifest.features[feature.name], source)
+        for note in unseen_categories(feature, manifest.features[feature.name], source)
     ]

@@ -112,6 +112,8 @@ def finding(study: Study, scores: dict[Configuration, list[SiteScores]]) -> str:
     noun, tested = study.scorer.noun(name), len({run.test_site for run in one.runs})
     where = count(tested, "unseen site") if tested > 1 else f"the unseen site {total.site}"
     text = f"At {where}, {noun} is {Estimate.of(total.unseen, name)}"
+    if tested > 1:  # pooling also compares the outputs of different models, whose levels differ
+        text += f" pooled, and {Estimate.of(one.within, name)} within a site"
     each = {own.site: own.unseen.scores[name] for own in sites[:-1]}
     if each := {site: value for site, value in each.items() if not np.isnan(value)}:
         low, high = min(each, key=each.__getitem__), max(each, key=each.__getitem__)
