@@ -1,2 +1,3 @@
+# FedAvg with a pull towards the global weights in the local loss (Li et al. 2020).
 name: fedprox
-mu: 0.1
+mu: 0.1 # the strength of that pull

@@ -1,3 +1,4 @@
+# DenseNet-169.
 defaults:
   - _base
 

@@ -1,3 +1,4 @@
+# ResNet-50 and DenseNet-121 side by side, their features joined.
 defaults:
   - _base
 

@@ -1,4 +1,5 @@
 # @package _global_
+# A small network on the table alone.
 defaults:
   - _base
 

@@ -1,3 +1,4 @@
+# ResNet-18 on the image, joined with a small network on the table.
 defaults:
   - _base
 

@@ -1,3 +1,4 @@
+# ResNet-18.
 defaults:
   - _base
 

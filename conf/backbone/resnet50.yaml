@@ -1,3 +1,4 @@
+# ResNet-50.
 defaults:
   - _base
 

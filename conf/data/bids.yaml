@@ -1,3 +1,4 @@
+# A BIDS data set in data.root.
 defaults:
   - _base
 
@@ -6,9 +7,10 @@ columns:
   label: diagnosis # this default also finds diagnosis_sc, diagnosis_bl, dx, group or label
   subject: participant_id
 features: [age, sex, apoe4]
-visits: all # or baseline: each person's earliest scan
-groups: # the label for each of ADNI's finer enrolment groups; null leaves it out
+# These three mean what they do in adni.yaml.
+visits: all
+groups:
   EMCI: MCI
   LMCI: MCI
   SMC: CN
-within_days: 365 # how far from a scan its diagnosis and values may lie; null for no limit
+within_days: 365

@@ -1,4 +1,5 @@
 # @package _global_
+# MERGE's chest radiographs and clinical table, in data.root.
 defaults:
   - _base
   - _self_

@@ -1,4 +1,5 @@
 # @package _global_
+# A synthetic cohort, which needs no files.
 defaults:
   - _base
 

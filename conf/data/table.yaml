@@ -1,3 +1,4 @@
+# A table that lists images, people and labels, in data.table.
 defaults:
   - _base
 

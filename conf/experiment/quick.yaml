@@ -1,5 +1,5 @@
 # @package _global_
-# A first run that ends within a minute or so on a laptop.
+# A small first run, for a laptop.
 defaults:
   - override /backbone: resnet18
 

@@ -1,1 +1,2 @@
+# Clients of equal size, with the same mix of labels.
 name: iid

@@ -1,1 +1,2 @@
+# A client for each site, named after it.
 name: site

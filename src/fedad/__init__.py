@@ -7,6 +7,9 @@ as strings or as keywords:
 
 `backbone`, `agg`, `loss` and `data` also take your own object, class or function.
 
+Paths are strings or path objects, and a `Run` serves as the path of its folder. `allow` lists
+the modules, or the objects, of your own that a stored run may use.
+
 Failures are raised as `fedad.errors.FedadError`.
 """
 
@@ -126,7 +129,7 @@ def prepare(
     export: bool = False,
     **settings: object,
 ) -> Prepared:
-    """Read, check and cache a data set, and print what was found."""
+    """Read, check and cache a data set, and print what was found. `export` saves its slices."""
     config = _load(overrides, settings)
     from fedad.data.prepare import prepare
 
@@ -159,9 +162,10 @@ def predict(
     device: str | None = None,
     allow: Collection[object] = (),
 ) -> DataFrame:
-    """Class probabilities for images, folders of them, or the rows of one table.
+    """Predictions for images, folders of them, or the rows of one table.
 
-    If the run has a network of the user's, `allow` must list its module, or the object itself.
+    `root` is where a table's image paths start, and `client` whose model to use. The table is also
+    written to `output`, and overlays to the folder `gradcam`.
     """
     from fedad.prediction import predict
 

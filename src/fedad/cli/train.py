@@ -9,6 +9,7 @@ import fedad
 from fedad.config import keys, load
 from fedad.config.arguments import Arguments
 from fedad.config.compose import Composer
+from fedad.config.meanings import documented
 from fedad.errors import ConfigError
 
 _HELP = """\
@@ -37,41 +38,18 @@ options:
 
 exit status: 0 done, 1 a run failed, 2 bad settings or data"""
 
-_MAIN_SETTINGS = {
-    "experiment": "a preset: {}",
-    "data": "{}",
-    "data.root": "the data set's folder",
-    "data.table": "a table with the columns image, label, subject and, if known, site",
-    "data.classes": "the labels to keep, as in [CN,AD]",
-    "view": "for 3D scans: {}",
-    "image_size": "pixels a side",
-    "backbone": "{}; or any timm model, such as convnext_tiny",
-    "backbone.weights": "imagenet, none or a .safetensors file",
-    "split": "the client's last stage: {}",
-    "setting": "{}",
-    "agg": "{}",
-    "partition": "how people are dealt to clients: {}",
-    "clients": "how many there are",
-    "fraction": "the share of clients that train in a round",
-    "rounds": "the most rounds to run",
-    "local_epochs": "passes over a client's data in a round",
-    "batch_size": "scans in a step",
-    "lr": "the learning rate",
-    "select": "the validation measure that picks the best round: {}",
-    "patience": "rounds without a better validation score before stopping; null never stops",
-    "search": "true leaves the test people aside until `fedad test`",
-    "threshold": "youden, or the probability from which the second class is predicted",
-    "target_sensitivity": "fits the threshold to this sensitivity on validation data",
-    "recalibrate": "true fits the probabilities to validation data",
-    "privacy.epsilon": "differential privacy for each person, on all that leaves a site",
-    "seed": "fixes the split, the clients and the training",
-    "fold": "the test fold of a cross-validation, from 0",
-    "folds": "how many folds there are",
-    "test_site": "a site that is the whole test set, and trains nothing",
-    "roles_from": "an earlier run, whose people keep their roles",
-    "device": "{}",
-    "precision": "{}",
-    "output_dir": "where run folders go",
+_MAIN_SETTINGS = """
+    experiment data data.root data.table data.classes task view image_size backbone backbone.weights
+    split setting agg partition clients fraction rounds local_epochs batch_size lr select patience
+    search threshold target_sensitivity recalibrate privacy.epsilon seed fold folds test_site
+    roles_from device precision output_dir
+"""
+_GROUPS = {
+    "experiment": "a preset",
+    "data": "how the data is stored",
+    "backbone": "any timm model, such as convnext_tiny, or a preset",
+    "agg": "the federated method",
+    "partition": "how people are dealt to clients",
 }
 
 
@@ -92,13 +70,19 @@ def main(argv: list[str]) -> int:
 
 
 def _settings() -> str:
-    """Defaults and choices come from `conf/` and the schema, so that the help cannot go stale."""
+    """Meanings, defaults and choices come from `conf/` and the schema, so none goes stale."""
     composer = Composer()
     defaults = OmegaConf.create(msgspec.to_builtins(load()))
+    meanings = {
+        setting.key: setting.meaning
+        for name in ("config", "data/_base", "backbone/_base")
+        for setting in documented(name)
+    } | _GROUPS
     lines = []
-    for key, about in _MAIN_SETTINGS.items():
+    for key in _MAIN_SETTINGS.split():
         default = OmegaConf.select(defaults, f"{key}.name" if key in keys.SECTIONS else key)
         start = f"  {key}={keys.show(default)}".ljust(29)
-        text = about.format(keys.either(composer.options(key) or keys.choices(key)))
+        options = composer.options(key) or keys.choices(key)
+        text = f"{meanings[key]} ({keys.either(options)})" if options[1:] else meanings[key]
         lines.append(textwrap.fill(text, 96, initial_indent=start, subsequent_indent=" " * 29))
     return "\n".join(lines)

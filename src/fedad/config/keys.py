@@ -100,7 +100,12 @@ def choices(key: str) -> list[str]:
 
 
 def valid_values(key: str) -> str:
-    return _PATTERNS.get(key) or either([words for kind in KEYS[key] for words in _words(kind)])
+    return _PATTERNS.get(key) or describe(_ANNOTATIONS[key])
+
+
+def describe(annotation: Any) -> str:
+    """The values that a type accepts, in plain words."""
+    return either(_words(types.type_info(annotation)))
 
 
 def either(options: Sequence[str]) -> str:

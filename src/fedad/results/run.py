@@ -158,6 +158,7 @@ class Run:
 
     @cached_property
     def cohort(self) -> pd.DataFrame | None:
+        """A row per scan, with its role and client. Like each table, None if the run has none."""
         text = ["image", "subject", "site", "label", "role", "client", "fingerprint"]
         kinds = {}
         with suppress(DataError):  # the split stays readable beside a damaged result.json
@@ -171,10 +172,12 @@ class Run:
 
     @cached_property
     def history(self) -> pd.DataFrame | None:
+        """A row per round."""
         return self._table("history.csv", ("client", "absent"))
 
     @cached_property
     def predictions(self) -> pd.DataFrame | None:
+        """A row per test scan."""
         return self._predictions("predictions.csv")
 
     @cached_property
@@ -184,6 +187,7 @@ class Run:
 
     @cached_property
     def cross_site(self) -> pd.DataFrame | None:
+        """Of an isolated run: the scores of each client's model at each client."""
         return self._table("cross_site.csv", ("trained_on", "tested_on"))
 
     def __repr__(self) -> str:
