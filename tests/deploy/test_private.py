@@ -49,10 +49,10 @@ def test_apart_from_the_noisy_sums_nothing_sent_depends_on_the_people(
         consortium.run(*PRIVATE)
         asked = [json.loads(f.partition(b"\n")[0]) for s, f in consortium.received if s == "north"]
         sent = [frame for site, frame in consortium.sent if site == "north"]
-        # The hashes are keyed with a secret of the site's.
-        return [
-            f for q, f in zip(asked, sent, strict=True) if q["request"].get("topic") != "hashes"
-        ]
+        pairs = [(call["request"], frame) for call, frame in zip(asked, sent, strict=True)]
+        # A job's key is random, and the hashes are keyed with a secret of the site's.
+        frames = [frame for request, frame in pairs if request.get("topic") != "hashes"]
+        return [json.loads(frames[0].partition(b"\n")[0]) | {"key": None}, *frames[1:]]
 
     before = transcript("all")
     rows = hospitals.rows("north").iloc[:2].assign(label="CN", sex="RARE", age=[1e30, None])

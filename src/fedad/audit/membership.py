@@ -81,7 +81,8 @@ def true_positive_rate(
     The interval allows for the threshold too: a binomial number of others lie below the true one.
     """
     ordered = np.r_[-np.inf, np.sort(np.asarray(others)), np.inf]
-    caught, count = np.searchsorted(np.sort(np.asarray(members)), ordered), len(members)
+    caught = np.asarray(np.searchsorted(np.sort(np.asarray(members)), ordered))
+    count = len(members)
     random = generator("membership")
     below = random.binomial(len(others), rate, _DRAWS)
     low = random.beta(caught[below] + 1e-9, count - caught[below] + 1)

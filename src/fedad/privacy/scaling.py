@@ -16,7 +16,7 @@ from fedad.privacy.accounting import SEARCH_STEPS
 # noisy mean row and its standard error.
 Ask = Callable[[str, int, dict[int, float]], tuple[np.ndarray, float]]
 
-_MAGNITUDES = (1e-7, 1e10)
+_SMALLEST, _LARGEST = 1e-7, 1e10  # the size of a column's centre
 _MISFIT = 0.1  # how far real columns' answers lie from a bell curve's
 _SLOPE = 0.85  # tanh(0.85 z) is close to 2 * Phi(z) - 1
 _FLAG_SPREAD = 0.5  # also for a rare flag, whose own would blow its few ones up
@@ -50,7 +50,7 @@ def estimate(columns: int, ask: Ask) -> tuple[np.ndarray, np.ndarray, np.ndarray
     zero, one = (np.where(share > 2.5 * error, share, 0.0) for share in (zero, one))
     trust = 1 / (1 + (error / 0.25) ** 2)
     nonzero = (trust * (one + other) + (1 - trust) * 0.85).clip(0.02, 1)
-    searches = {column: _Posterior(nonzero[column]) for column in np.flatnonzero(~is_flag)}
+    searches = {n: _Posterior(nonzero[n]) for n in range(columns) if not is_flag[n]}
     for step in range(SEARCH_STEPS):
         thresholds = {column: search.threshold() for column, search in searches.items()}
         mean, error = ask("search", step, thresholds)
@@ -106,7 +106,7 @@ def _prior() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     parts = []
     for ratio in 2.0 ** np.arange(-8, 4):
         step = 0.7 * min(ratio, 0.7)
-        size = np.exp(np.arange(*np.log(_MAGNITUDES), step))
+        size = np.exp(np.arange(np.log(_SMALLEST), np.log(_LARGEST), step))
         weight = step * (1 + (np.log10(size / 20) / 2) ** 2) ** -2
         weight *= (1 + (np.log(ratio / 0.3) / 2.5) ** 2) ** -2
         negative = 1.0 if ratio > 1 else 0.05
