@@ -125,3 +125,14 @@ def test_a_search_that_makes_no_sense_is_refused(tmp_path, words, message):
     with pytest.raises(ConfigError, match=message):
         fedad.sweep(*words, output_dir=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_it_says_when_test_people_helped_to_choose(tmp_path, capsys):
+    for name, axes in {"one": {}, "folds": {"folds": 2, "fold": [0, 1]}}.items():
+        folder = tmp_path / name
+        runs = fedad.sweep(*SMALL, search=True, lr=[1e-4, 0.1], output_dir=folder, **axes)
+        validated = {person for run in runs for person in run.validation["subject"]}
+        tested = {person for run in fedad.test(folder) for person in run.predictions["subject"]}
+        said = f"{len(validated & tested)} of the {len(tested)} test people helped to choose"
+        assert (said in capsys.readouterr().out) == bool(axes)
+    assert said in fedad.report(folder).summary

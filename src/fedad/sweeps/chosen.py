@@ -43,7 +43,7 @@ def _chosen(folder: Path, select: str | None) -> list[Run]:
         raise DataError(f"{folder} holds no finished run that was trained with search=true.")
     if len(found) > 1:
         raise DataError(f"{folder} holds searches on {len(found)} cohorts: name the runs to test.")
-    say(found[0].finding)
+    say(f"{found[0].finding} {found[0].overlap}".strip())
     return found[0].ranked[0].runs
 
 

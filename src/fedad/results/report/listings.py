@@ -66,7 +66,7 @@ def _searches(runs: Sequence[Run], select: str | None) -> list[Chapter]:
                 name=search.source,
                 scope=f"{tried}, ranked by {search.measure}.",
                 caveats=[CAVEATS[caveat] for caveat in search.caveats],
-                findings=[search.finding, state],
+                findings=list(filter(None, [search.finding, search.overlap, state])),
                 methods=[methods],
                 sections=[Section("Ranking", [search.table()]), Section("Methods", [methods])],
                 kind="Search",

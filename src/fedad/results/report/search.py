@@ -62,6 +62,23 @@ class Search:
             f"{label}. As the best of those tried, it is optimistic."
         )
 
+    @property
+    def overlap(self) -> str:
+        """A warning if people who ranked the configurations in one repeat are tested in another."""
+        cohorts = [run.cohort for run in self.ranked[0].runs if run.cohort is not None]
+        with reading("cohort.csv"):
+            validated, tested = (
+                {person for rows in cohorts for person in rows["subject"][rows["role"] == role]}
+                for role in ("val", "test")
+            )
+        if len(self.ranked) == 1 or not (both := validated & tested):
+            return ""
+        return (
+            f"{len(both):,} of the {len(tested):,} test people helped to choose it in another "
+            "seed, fold or test site, so its test score is optimistic too. To avoid that, fix the "
+            "test set with data.columns.role or roles_from, or evaluate on another cohort."
+        )
+
     def table(self) -> ReportTable:
         rows: list[Row] = []
         for place, one in enumerate(self.ranked, start=1):
