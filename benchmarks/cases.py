@@ -44,6 +44,7 @@ _ALL = ("fedad", "fedad-fp32", "ordinary", "flower", "tuned")
 _LOOPS = ("fedad", "ordinary", "tuned")
 _SMALL = ("fedad", "ordinary", "flower", "pfl")
 _LORA = ("backbone=vit_small_patch14_dinov2", "backbone.lora=8")
+_MLP = ("backbone=mlp", "optimizer=adam")
 _VOLUMES = ("backbone=multi_input", "view=volume", "batch_size=4")
 
 CASES = {
@@ -52,10 +53,10 @@ CASES = {
     "multi_input_2d": Case(("backbone=multi_input",), 7, _LOOPS, Size(32, 1), _PAPER),
     "multi_input_3d": Case(_VOLUMES, 3, _LOOPS, Size(4, 1), Size(64, 3, 2)),
     "vit_lora": Case(_LORA, 7, _LOOPS, Size(32, 1), _PAPER),
-    "mlp_6": Case(("backbone=mlp",), 6, _SMALL, _TABLE, _TABLE),
-    "mlp_100": Case(("backbone=mlp",), 100, _SMALL, _MANY, _MANY),
-    "mlp_1000": Case(("backbone=mlp",), 1000, _SMALL, _MANY, _MANY),
-    "memory_10000": Case(("backbone=mlp",), 10_000, ("fedad",), _MANY, _MANY),
+    "mlp_6": Case(_MLP, 6, _SMALL, _TABLE, _TABLE),
+    "mlp_100": Case(_MLP, 100, _SMALL, _MANY, _MANY),
+    "mlp_1000": Case(_MLP, 1000, _SMALL, _MANY, _MANY),
+    "memory_10000": Case(_MLP, 10_000, ("fedad",), _MANY, _MANY),
     "memory_7": Case(("backbone=resnet18",), 7, ("fedad",), _TOKEN, _TOKEN),
     "memory_100": Case(("backbone=resnet18",), 100, ("fedad",), _TOKEN, _TOKEN),
 }
