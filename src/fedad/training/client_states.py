@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,7 +43,8 @@ class ClientStates:
 
     def put(self, clients: Sequence[str], stacked: Tensors) -> None:
         """Keep copies of these clients' states, which lie along the first axis of `stacked`."""
-        copies = {name: torch.unbind_copy(tensor) for name, tensor in stacked.items()}
+        unbind_copy: Any = torch.unbind_copy  # PyTorch's stub says that it returns None
+        copies = {name: unbind_copy(tensor) for name, tensor in stacked.items()}
         for position, client in enumerate(clients):
             self.by_client[client] = {name: own[position] for name, own in copies.items()}
         self.round = None

@@ -25,7 +25,7 @@ def read(data: Data, task: Task) -> Listing:
 def list_rows(table: Table, root: Path, data: Data) -> Listing:
     """The images, subjects and sites in the columns that `data.columns` names."""
     columns = data.columns
-    jobs = {"subject": columns.subject, "label": columns.label}
+    jobs: dict[str, str | None] = {"subject": columns.subject, "label": columns.label}
     if columns.site != "site" or "site" in table:
         jobs["site"] = columns.site
     named = {job: name for job, name in jobs.items() if name}
