@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedad.data.cache import cache_root, cached_array, cached_rows, writing
+from fedad.data.cache import cache_root, cached_rows, writing
 from fedad.errors import RunError
 
 
@@ -17,14 +17,15 @@ def cache_dir(tmp_path):
 def test_one_caller_fills_while_the_others_wait(cache_dir):
     calls = []
 
-    def fill(array):
-        calls.append(array.sum())
+    def rows():
+        calls.append(0)
+        yield np.zeros(3)
         time.sleep(0.1)
-        array[1] = 5
+        yield np.full(3, 5)
 
     with ThreadPoolExecutor(4) as pool:
         arrays = list(
-            pool.map(lambda _: cached_array(cache_dir, "k", (2, 3), "f2", fill), range(4))
+            pool.map(lambda _: cached_rows(cache_dir, "k", (2, 3), "f2", rows()), range(4))
         )
     assert calls == [0]
     assert all(array.tolist() == [[0, 0, 0], [5, 5, 5]] for array in arrays)
@@ -36,11 +37,12 @@ def test_changes_never_reach_the_disk(cache_dir):
 
 
 def test_a_full_disk_is_explained_and_leaves_nothing(cache_dir):
-    def fill(array):
+    def rows():
+        yield np.zeros(3)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(RunError, match=r"No space left.*cache_dir"):
-        cached_array(cache_dir, "k", (2, 3), "f2", fill)
+        cached_rows(cache_dir, "k", (2, 3), "f2", rows())
     assert not list((cache_root(cache_dir) / "arrays").iterdir())
 
 

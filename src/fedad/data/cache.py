@@ -1,9 +1,8 @@
 """Arrays on disk that are computed once, whichever process asks first."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -45,29 +44,6 @@ def writing(cache_dir: str | None, key: str) -> Iterator[Path]:
         ) from error
 
 
-def cached_array(
-    cache_dir: str | None,
-    key: str,
-    shape: tuple[int, ...],
-    dtype: DTypeLike,
-    fill: Callable[[np.ndarray], None],
-) -> np.ndarray:
-    """The array stored under `key`, memory-mapped. Changes to it never reach the disk.
-
-    If there is none yet, `fill` writes it into an array of zeros while other processes wait.
-    """
-
-    def write(path: Path) -> None:
-        # Writing to a sparse file through a memory map kills the process when the disk fills up.
-        # Writing the zeros first turns that into an OSError.
-        _write(path, shape, dtype, repeat(np.zeros(shape[1:], dtype), shape[0]))
-        array = np.load(path, mmap_mode="r+")
-        fill(array)
-        array.flush()
-
-    return _cached(cache_dir, key, shape, dtype, write)
-
-
 def cached_rows(
     cache_dir: str | None,
     key: str,
@@ -75,17 +51,10 @@ def cached_rows(
     dtype: DTypeLike,
     rows: Iterable[np.ndarray],
 ) -> np.ndarray:
-    """`cached_array` for rows that come in order, which holds only one of them in memory."""
-    return _cached(cache_dir, key, shape, dtype, lambda path: _write(path, shape, dtype, rows))
+    """The array stored under `key`, memory-mapped. Changes to it never reach the disk.
 
-
-def _cached(
-    cache_dir: str | None,
-    key: str,
-    shape: tuple[int, ...],
-    dtype: DTypeLike,
-    write: Callable[[Path], None],
-) -> np.ndarray:
+    If there is none yet, `rows` are written one at a time while other processes wait.
+    """
     name = digest(key, list(map(int, shape)), np.dtype(dtype).str)[:32]
     path = cache_root(cache_dir) / "arrays" / f"{name}.npy"
     if (stored := _open(path)) is not None:
@@ -93,7 +62,7 @@ def _cached(
     with writing(cache_dir, name) as folder:
         if _open(path) is None:
             with atomic(path, folder) as scratch:
-                write(scratch)
+                _write(scratch, shape, dtype, rows)
     return np.load(path, mmap_mode="c")
 
 
