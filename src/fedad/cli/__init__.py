@@ -55,6 +55,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def command_parser(name: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
+    """The parser of `fedad NAME`, whose help shows `about` with its line breaks."""
+    return argparse.ArgumentParser(
+        prog=f"fedad {name}",
+        usage=usage,
+        description=about,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
 def add_allow(parser: argparse.ArgumentParser) -> None:
     """The option by which whoever opens a run agrees to import the code that it names."""
     parser.add_argument(

@@ -1,9 +1,8 @@
 """`fedad cuts`: what each split point costs the client."""
 
-import argparse
-
 import fedad
 from fedad.audit.speeds import Speeds
+from fedad.cli import command_parser
 
 _ABOUT = """\
 For unsplit training and for each cut: the client's FLOPs, parameters and peak memory, the bytes of
@@ -23,13 +22,7 @@ _SPEEDS = {
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad cuts",
-        usage="%(prog)s [key=value ...] [options]",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("cuts", _ABOUT, usage="%(prog)s [key=value ...] [options]")
     for name, (unit, meaning) in _SPEEDS.items():
         parser.add_argument(
             f"--{name.replace('_', '-')}",

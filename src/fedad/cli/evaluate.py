@@ -1,9 +1,7 @@
 """`fedad evaluate`: score a stored model on other labelled data."""
 
-import argparse
-
 import fedad
-from fedad.cli import add_allow, add_runs, runs_and_settings
+from fedad.cli import add_allow, add_runs, command_parser, runs_and_settings
 
 _ABOUT = """\
 Score a finished run's model on a labelled source, with the run's own preprocessing, and write
@@ -19,12 +17,7 @@ examples:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad evaluate",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("evaluate", _ABOUT)
     add_runs(parser)
     parser.add_argument(
         "--client", metavar="NAME", help="whose model to use, in an isolated or FedBN run"

@@ -1,9 +1,7 @@
 """`fedad export`: a self-contained copy of a run."""
 
-import argparse
-
 import fedad
-from fedad.cli import add_allow
+from fedad.cli import add_allow, command_parser
 
 _ABOUT = """\
 Copy a finished run, with the frozen layers that its own folder only refers to. The copy predicts
@@ -14,12 +12,7 @@ example:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad export",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("export", _ABOUT)
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     parser.add_argument("output", metavar="DIR", help="the folder to write")
     parser.add_argument(

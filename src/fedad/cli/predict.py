@@ -1,11 +1,10 @@
 """`fedad predict`: class probabilities for new scans."""
 
-import argparse
 import sys
 from contextlib import redirect_stdout
 
 import fedad
-from fedad.cli import add_allow
+from fedad.cli import add_allow, command_parser
 
 _ABOUT = """\
 Apply a finished run's preprocessing and model to new scans, and print a CSV row for each.
@@ -18,12 +17,7 @@ examples:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad predict",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("predict", _ABOUT)
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's folder")
     add("files", metavar="FILE", nargs="+", help="images and folders, or one table")

@@ -1,8 +1,7 @@
 """`fedad prepare`: read, check and cache a data set, and show what was found."""
 
-import argparse
-
 import fedad
+from fedad.cli import command_parser
 
 _ABOUT = """\
 Read, check and cache a data set as `fedad train` would with the same settings. Print people and
@@ -17,12 +16,8 @@ examples:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad prepare",
-        usage="%(prog)s [key=value ...] [--output DIR] [--export]",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    parser = command_parser(
+        "prepare", _ABOUT, usage="%(prog)s [key=value ...] [--output DIR] [--export]"
     )
     parser.add_argument(
         "--output", metavar="DIR", help="where to write (default: under output_dir/prepared)"

@@ -1,9 +1,7 @@
 """`fedad test`: test the configuration that a search chose."""
 
-import argparse
-
 import fedad
-from fedad.cli import add_allow, add_runs, runs_and_settings
+from fedad.cli import add_allow, add_runs, command_parser, runs_and_settings
 
 _ABOUT = """\
 Score the test people of runs that were trained with search=true, without training again. Of a
@@ -17,12 +15,7 @@ examples:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fedad test",
-        description=_ABOUT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("test", _ABOUT)
     add_runs(parser)
     parser.add_argument(
         "--select", metavar="MEASURE", help="the validation measure (default: the runs' own)"
