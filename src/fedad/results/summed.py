@@ -12,17 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedad.errors import RunError
 from fedad.results import bootstrap, metrics, summed_tasks
 from fedad.results.bootstrap import Draws, share
 from fedad.results.estimates import Estimates, Predictions, chance_p
 from fedad.results.scorers import ClassificationScorer, scorer_for
-
-Arrays = dict[str, np.ndarray]
-Ask = Callable[[str, Arrays], Arrays]  # sends a step's name and arrays, and returns the sites' sum
-
-_BINS = 4096
-_LARGEST_LOG_ODDS = 40.0
+from fedad.results.summed_steps import BINS, Arrays, Ask, fit_bins, secret_weights
 
 
 def site_sums(
@@ -47,13 +41,12 @@ def site_sums(
         log_odds = np.log(probabilities) - np.log1p(-probabilities.clip(max=1))
     bins = [np.searchsorted(given["edges"][n, 1:-1], log_odds[:, c]) for n, c in enumerate(codes)]
     if step == "histograms":
-        cells = (own + _BINS * (labels == code) for own, code in zip(bins, codes, strict=True))
-        counts = [np.bincount(own, minlength=2 * _BINS).reshape(2, _BINS) for own in cells]
+        cells = (own + BINS * (labels == code) for own, code in zip(bins, codes, strict=True))
+        counts = [np.bincount(own, minlength=2 * BINS).reshape(2, BINS) for own in cells]
         return {"histograms": np.stack(counts)}
 
     people, person = np.unique(predictions.subjects, return_inverse=True)
-    drawn = np.random.default_rng().standard_exponential((len(people), bootstrap.RESAMPLES))
-    weights = np.c_[np.ones(len(people)), drawn][person]
+    weights = secret_weights(len(people))[person]
     confusion = np.zeros((classes, classes, weights.shape[1]))
     np.add.at(confusion, (labels, metrics.decide(probabilities, threshold)), weights)
     outranked = np.zeros((len(codes), 2, weights.shape[1]))
@@ -87,7 +80,8 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
     if "classes" not in result:
         return summed_tasks.score(result, ask)
     scorer, classes = scorer_for(result), list(result["classes"])
-    edges, histograms = _histograms(len(metrics.positives(len(classes))), ask)
+    # The histograms are (classes, 2, bins): the log-odds of the others, and of the members.
+    edges, histograms = fit_bins(len(metrics.positives(len(classes))), ask)
     majority = np.array(classes.index(result["majority"]))
     total = ask("sums", {"edges": edges, "ranks": _ranks(histograms), "majority": majority})
     people, sites = total["people"].round().astype(int).tolist()
@@ -134,23 +128,6 @@ def noisy(task: Mapping[str, Any], scores: Mapping[str, float | None]) -> dict[s
     unknown = dict.fromkeys(scorer_for({"majority": None, **task}).main)
     test = {name: scores.get(name) for name in unknown}
     return {"people": None, "scans": None, "test": test, "intervals": unknown, "baseline": unknown}
-
-
-def _histograms(count: int, ask: Ask) -> tuple[np.ndarray, np.ndarray]:
-    """The edges of bins of the log-odds, and the (classes, 2, bins) counts of others and members.
-
-    Each pass moves the edges to where the scans are, so that few of them share a bin.
-    """
-    edges = np.tile(np.linspace(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS, _BINS + 1), (count, 1))
-    histograms = ask("histograms", {"edges": edges})["histograms"]
-    if not histograms.any():
-        raise RunError("No site that remains can report on the test. Bring the others back.")
-    for _ in range(3):
-        for own, counts in zip(edges, histograms.sum(axis=1), strict=True):
-            reached = np.r_[0, counts.cumsum()]
-            own[:] = np.interp(np.linspace(0, reached[-1], _BINS + 1), reached, own)
-        histograms = ask("histograms", {"edges": edges})["histograms"]
-    return edges, histograms
 
 
 def _ranks(histograms: np.ndarray) -> np.ndarray:

@@ -11,12 +11,11 @@ from fedad.results import bootstrap, regression, survival
 from fedad.results.bootstrap import Draws
 from fedad.results.estimates import Estimates, Predictions, chance_p
 from fedad.results.scorers import Scorer, scorer_for
+from fedad.results.summed_steps import BINS, NOBODY_REPORTS, Arrays, Ask, fit_bins, secret_weights
 
-Arrays = dict[str, np.ndarray]
-Ask = Callable[[str, Arrays], Arrays]
 Measure = Callable[[Arrays, np.ndarray], Draws]  # from some columns of the sums, and `unseen`
 
-_BINS, _JOINT_BINS = 4096, 512
+_JOINT_BINS = 512
 
 
 def site_sums(
@@ -29,8 +28,7 @@ def site_sums(
     if step == "people":
         counts = [len(people), len(people) > 0, len(person), np.bincount(person)[person].sum()]
         return {"counts": np.array(counts)}
-    drawn = np.random.default_rng().standard_exponential((len(people), bootstrap.RESAMPLES))
-    weights = np.c_[np.ones(len(people)), drawn][person]
+    weights = secret_weights(len(people))[person]
     own = scorer.constant_output(training) if len(training) else None
     if task["task"] == "regression":
         return _regression_sums(step, given, predictions, weights, own, len(training))
@@ -41,7 +39,7 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
     """As `summed.score`."""
     people, sites, scans, scans_of_person = ask("people", {})["counts"].round().astype(int).tolist()
     if not people:
-        raise RunError("No site that remains can report on the test. Bring the others back.")
+        raise RunError(NOBODY_REPORTS)
     scorer = scorer_for(result)
     total, main, within, others = (_regression if result["task"] == "regression" else _survival)(
         result, ask
@@ -99,12 +97,7 @@ def _survival(result: Mapping[str, Any], ask: Ask) -> tuple[Arrays, Measure, Mea
 
     It is exact for up to `_JOINT_BINS` distinct values of each, and close beyond.
     """
-    edges = np.tile(np.linspace(-40.0, 40.0, _BINS + 1), (2, 1))
-    counts = ask("histograms", {"edges": edges})["histograms"]
-    for _ in range(3):  # each pass moves the edges to where the scans are
-        for own, reached in zip(edges, np.c_[[0, 0], counts.cumsum(axis=1)], strict=True):
-            own[:] = np.interp(np.linspace(0, reached[-1], _BINS + 1), reached, own)
-        counts = ask("histograms", {"edges": edges})["histograms"]
+    edges, counts = fit_bins(2, ask)
     given = {"edges": edges, "merged": np.stack([_merged(own) for own in counts])}
     found = ask("tables", given)
     constant = -np.expm1(-result["horizon_hazard"])
@@ -134,13 +127,13 @@ def _survival_sums(
     axes = zip(given["edges"], (np.log(truth[:, 0].clip(1e-15)), score), strict=True)
     bins = [np.searchsorted(edges[1:-1], values) for edges, values in axes]
     if step == "histograms":
-        return {"histograms": np.stack([np.bincount(own, minlength=_BINS) for own in bins])}
+        return {"histograms": np.stack([np.bincount(own, minlength=BINS) for own in bins])}
     merged = given["merged"].astype(int)
     cells = (truth[:, 1].astype(int), merged[0, bins[0]], merged[1, bins[1]])
     reached, case = survival.by_horizon(truth)
-    place = np.where(reached, _BINS, bins[0])
+    place = np.where(reached, BINS, bins[0])
     if step == "tables":
-        joint, censoring = np.zeros((2, *merged.max(axis=1) + 1)), np.zeros((2, _BINS + 1))
+        joint, censoring = np.zeros((2, *merged.max(axis=1) + 1)), np.zeros((2, BINS + 1))
         np.add.at(joint, cells, 1)
         np.add.at(censoring, (case.astype(int), place), 1)
         return {"joint": joint, "censoring": censoring}
