@@ -68,9 +68,7 @@ class Classification(Objective, frozen=True):
 
     def scores(self, statistics: Statistics) -> dict[str, float | None]:
         confusion = statistics["confusion"]
-        negatives, positives = statistics["histograms"].transpose(1, 0, 2)
-        wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
-        pairs = positives.sum(axis=1) * negatives.sum(axis=1)
+        wins, pairs = _ordered_pairs(statistics["histograms"])
         return {
             "loss": float(statistics["loss"] / confusion.sum()),
             **metrics.from_confusion(confusion),
@@ -95,10 +93,8 @@ class Classification(Objective, frozen=True):
         width = self.width
         confusion, histograms, loss = np.split(total, [width**2, -1])
         confusion = (confusion / _WEIGHTS[0]).clip(1e-9).reshape(width, width)
-        negatives, positives = histograms.reshape(-1, 2, _PRIVATE_BINS).transpose(1, 0, 2)
         # Negative counts stay, since clipping them would pull the area towards a half.
-        wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
-        pairs = positives.sum(axis=1) * negatives.sum(axis=1)
+        wins, pairs = _ordered_pairs(histograms.reshape(-1, 2, _PRIVATE_BINS))
         mean = np.clip(loss.item() / _WEIGHTS[2] / confusion.sum(), -1, 1)
         return {
             "loss": float((mean + 1) * _loss_cap(width) / 2),
@@ -183,3 +179,10 @@ def _private_edges(classes: int) -> np.ndarray:
 
 def _loss_cap(classes: int) -> float:
     return np.log(classes) + 2
+
+
+def _ordered_pairs(histograms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's AUC as pairs in order and all pairs, from counts shaped (classes, 2, bins)."""
+    negatives, positives = histograms.transpose(1, 0, 2)
+    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+    return wins, positives.sum(axis=1) * negatives.sum(axis=1)

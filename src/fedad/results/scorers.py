@@ -40,6 +40,11 @@ class Scorer(ABC):
     def main(self) -> tuple[str, ...]: ...
 
     @property
+    def brief(self) -> tuple[str, ...]:
+        """`main` without F1, for tables and figures that have little room."""
+        return tuple(name for name in self.main if not name.startswith("f1"))
+
+    @property
     @abstractmethod
     def chance(self) -> dict[str, float]: ...
 

@@ -94,7 +94,7 @@ def _known(scores: Mapping[str, float | None] | None) -> bool:
 def _places(scorer: Scorer, result: Result) -> list[str]:
     kind = "Client" if len(result.get("clients", ())) > 1 else "Site"
     places = result.get(f"{kind.lower()}s", {})
-    titles = {name: scorer.title(name) for name in scorer.main if not name.startswith("f1")}
+    titles = {name: scorer.title(name) for name in scorer.brief}
     return _breakdown(kind, {name: places[name] for name in sorted(places, key=natural)}, titles)
 
 

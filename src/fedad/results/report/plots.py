@@ -32,7 +32,7 @@ _MOST_LEVELS = 12
 
 def overview(study: Study) -> Figure:
     members = study.top(_MOST_ROWS)
-    names = [name for name in study.scorer.main if not name.startswith("f1")][:3]
+    names = study.scorer.brief[:3]
     canvas = Canvas(study, len(names), 0.55 + 0.155 * max(len(members), 3))
     leading = [one.settings.get(key) for one in members for key in study.factors[:1] or [""]]
     shades = {value: COLOURS[n % len(COLOURS)] for n, value in enumerate(dict.fromkeys(leading))}

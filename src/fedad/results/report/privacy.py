@@ -73,7 +73,7 @@ def trade_off(study: Study) -> Figure | None:
     for one in study.configurations:
         lines.setdefault(tuple(one.settings.get(key) for key in others), []).append(one)
     shown = list(lines.values())[: len(COLOURS)]
-    names = [name for name in study.scorer.main if not name.startswith("f1")][:3]
+    names = study.scorer.brief[:3]
     ticks = sorted({_epsilon(one) for one in study.configurations} - {math.inf})
     canvas = Canvas(study, len(names), 2.1)
     for axes, name in zip(canvas.axes, names, strict=True):

@@ -118,7 +118,7 @@ def comparisons(
 
 def effect(study: Study, levels: Sequence[Level]) -> ReportTable:
     factor = levels[0].factor
-    names = [name for name in study.scorer.main if not name.startswith("f1")]
+    names = study.scorer.brief
     rows: list[Row] = []
     for level in levels:
         row: Row = {"Backbone": factors.shown(BACKBONE, level.backbone)} if level.backbone else {}
