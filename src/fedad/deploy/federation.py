@@ -41,7 +41,7 @@ from fedad.training.driver import Driver, State
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe, build_aggregator
 from fedad.training.requests import Evaluate
-from fedad.training.sums import from_numbers
+from fedad.training.sums import from_numbers, to_arrays
 from fedad.training.table_sums import Vocabulary
 
 
@@ -270,8 +270,7 @@ class Deployment:
         driver.evaluate("val", best.weights, best.round)  # for each site's validation.csv
 
         def ask(step: str, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-            total = self.sites.total(m.Score(step), from_numbers(given))
-            return {name: tensor.cpu().numpy() for name, tensor in total.items()}
+            return to_arrays(self.sites.total(m.Score(step), from_numbers(given)))
 
         task = msgspec.to_builtins(driver.objective)
         facts = {"majority": self.facts().get("majority")}

@@ -40,7 +40,7 @@ from fedad.training import branches, requests
 from fedad.training.hardware import Hardware
 from fedad.training.recipe import Recipe
 from fedad.training.site import ClientRows
-from fedad.training.sums import Sums, from_numbers
+from fedad.training.sums import Sums, from_numbers, to_arrays
 from fedad.vertical.clinic import Clinic
 
 SET_NAMES = {"val": "validation", "test": "test"}
@@ -277,8 +277,7 @@ class SiteJob:
         self.site.build(request, model, RemoteLink(self.server, self.hardware.device))
 
     def _score(self, request: m.Score, tensors: Tensors) -> Sums:
-        given = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-        test = self.site.prediction_table("test")
+        given, test = to_arrays(tensors), self.site.prediction_table("test")
         return from_numbers(summed.site_sums(request.step, given, self.task, test, self.training))
 
     def _folder(self, run: str) -> Path:

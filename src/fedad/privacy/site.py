@@ -41,10 +41,6 @@ class PrivateSite(Site):
         assert self.folder is not None
         return Journal(self.folder / "released")
 
-    @cached_property
-    def trainers(self) -> dict[str, np.ndarray]:
-        return {name: rows.train for name, rows in self.clients.items() if len(rows.train)}
-
     def vocabulary(self) -> Vocabulary:
         return column_kinds(self.dataset.manifest.features)
 

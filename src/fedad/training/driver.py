@@ -27,7 +27,7 @@ from fedad.training.optimizer import lr_factor
 from fedad.training.recipe import Recipe
 from fedad.training.requests import Backend, Role
 from fedad.training.settings import RoundSettings
-from fedad.training.sums import Sums
+from fedad.training.sums import Sums, to_arrays
 
 _FIRST_LOSS_SCALE = 2.0**10
 _TRAFFIC = ("bytes_cut_up", "bytes_cut_down", "bytes_model")
@@ -99,7 +99,7 @@ class Driver:
         return described
 
     def _fit_objective(self, objective: AnyObjective, described: Sums) -> AnyObjective:
-        return objective.fit(_arrays(under("targets/", described)))
+        return objective.fit(to_arrays(under("targets/", described)))
 
     def _fit_encoder(self, vocabulary: table_sums.Vocabulary, described: Sums) -> TableEncoder:
         return table_sums.fit_encoder(
@@ -217,7 +217,7 @@ class Driver:
 
     def _statistics(self, role: Role, weights: Tensors, number: int) -> dict[str, np.ndarray]:
         request = requests.Evaluate(role, number, self.objective)
-        return _arrays(self.backend.total(request, prefixed("weights/", weights)))
+        return to_arrays(self.backend.total(request, prefixed("weights/", weights)))
 
     def _train_request(self, state: State) -> requests.Train:
         settings, clients, number = self.settings, self.backend.clients, state.round + 1
@@ -297,7 +297,3 @@ def participants(settings: RoundSettings, clients: int, number: int) -> list[int
 def client_seeds(seed: int, number: int, clients: int) -> list[int]:
     """Each client's seed in round `number`."""
     return random_bits(derive_seed(seed, number), np.arange(clients)).tolist()
-
-
-def _arrays(total: Sums) -> dict[str, np.ndarray]:
-    return {name: tensor.cpu().numpy() for name, tensor in total.items()}

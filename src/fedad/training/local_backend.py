@@ -18,7 +18,7 @@ class LocalBackend:
 
     def __init__(self, site: Site, folder: Path | None = None) -> None:
         self.site, self.folder = site, folder
-        self.clients = tuple(name for name, rows in site.clients.items() if len(rows.train))
+        self.clients = tuple(site.trainers)
 
     def vocabulary(self) -> Vocabulary:
         return self.site.vocabulary()

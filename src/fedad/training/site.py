@@ -60,6 +60,7 @@ class Site:
     ) -> None:
         self.dataset, self.clients, self.recipe, self.hardware = dataset, clients, recipe, hardware
         self.folder, self.cache_dir = folder, cache_dir
+        self.trainers = {name: rows.train for name, rows in clients.items() if len(rows.train)}
         self.training_rows = np.concatenate([rows.train for rows in clients.values()])
         self._predictions: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -105,8 +106,7 @@ class Site:
 
     @cached_property
     def _held(self) -> dict[str, np.ndarray]:
-        training = [rows.train for rows in self.clients.values() if len(rows.train)]
-        return branches.held(self.dataset, self.recipe.model, training)
+        return branches.held(self.dataset, self.recipe.model, list(self.trainers.values()))
 
     def vocabulary(self) -> table_sums.Vocabulary:
         none: table_sums.Vocabulary = dict.fromkeys(self.dataset.manifest.features.columns, ())
@@ -130,7 +130,7 @@ class Site:
         )
         loader = BatchLoader(self.inputs.arrays, hardware.device)
         self.client = Client(model, self.learner, link, loader, recipe, self.objective, hardware)
-        training = {name: rows.train for name, rows in self.clients.items() if len(rows.train)}
+        training = self.trainers
         self._positions = {name: position for position, name in enumerate(training)}
         self._scans = np.array([len(rows) for rows in training.values()], int)
         self._lacking = [

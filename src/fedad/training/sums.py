@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from fedad.models.tensors import Tensors
@@ -35,3 +36,8 @@ class RunningSum:
 def from_numbers(values: Mapping[str, object]) -> Sums:
     """Numbers and numpy arrays as float64 tensors."""
     return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+
+def to_arrays(total: Sums) -> dict[str, np.ndarray]:
+    """The tensors as numpy arrays, on the CPU."""
+    return {name: tensor.cpu().numpy() for name, tensor in total.items()}
