@@ -24,7 +24,7 @@ from fedad.training import checkpoints
 from fedad.training.aggregator import overrides
 from fedad.training.recipe import Recipe
 
-_KEPT = "last_round"
+_LAST_ROUND = "last_round"
 
 
 class Continuation:
@@ -50,7 +50,9 @@ class Continuation:
         target = self.folder / "checkpoints"
         if not self.possible or target.exists():
             return
-        runs = (Run(kept.parents[1]) for kept in self.folder.parent.glob(f"*/{_KEPT}/{self.key}"))
+        runs = (
+            Run(path.parents[1]) for path in self.folder.parent.glob(f"*/{_LAST_ROUND}/{self.key}")
+        )
         whole = [run for run in runs if run.complete and not run.result.get("absent")]
         shorter = [run for run in whole if run.config["rounds"] <= self.recipe.rounds.rounds]
         if not shorter:
@@ -58,7 +60,7 @@ class Continuation:
         earlier = max(shorter, key=lambda run: run.config["rounds"])
         scratch = self.folder / ".continuing"
         shutil.rmtree(scratch, ignore_errors=True)
-        shutil.copytree(earlier.path / _KEPT / self.key, scratch)
+        shutil.copytree(earlier.path / _LAST_ROUND / self.key, scratch)
         try:
             for last in list(scratch.glob("[0-9]*/round-*")):
                 owner = clients[int(last.parent.name)] if earlier.result.get("loops") else None
@@ -73,7 +75,7 @@ class Continuation:
     def end(self) -> None:
         """Keep what a longer run would need of this finished one's checkpoints."""
         source, patience = self.folder / "checkpoints", self.recipe.rounds.patience
-        shutil.rmtree(self.folder / _KEPT, ignore_errors=True)
+        shutil.rmtree(self.folder / _LAST_ROUND, ignore_errors=True)
         if not self.possible:
             shutil.rmtree(source)
             return
@@ -89,8 +91,8 @@ class Continuation:
             elif not since_best:
                 stored = prefixed("server/", under("server/", stored))
             tensors.write(last, stored, details)
-        (self.folder / _KEPT).mkdir()
-        source.rename(self.folder / _KEPT / self.key)
+        (self.folder / _LAST_ROUND).mkdir()
+        source.rename(self.folder / _LAST_ROUND / self.key)
 
     def _refill(self, last: Path, earlier: Run, owner: str | None) -> None:
         """Put the best round's weights back, from the earlier run's model."""

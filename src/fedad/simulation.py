@@ -29,7 +29,7 @@ _BORROWED_MODELS = Note(
     "another client's, drawn at random. cross_site.csv has every model's own scores.",
     important=True,
 )
-_REPEATS = Note(
+_OVERSAMPLING_LEAKS = Note(
     "Oversampling shows the imaging centre who has a rare label, so a deployed vertical job never "
     "does it. To simulate such a job, add oversample=false."
 )
@@ -43,7 +43,7 @@ class Simulation:
     def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
         self.config, self.dataset, self.audit = config, dataset, audit
         self.clients = dataset.cohort.training_clients
-        self.met = provenance.warm_start(config, dataset, refuse=audit is None)
+        self.train_overlap = provenance.warm_start(config, dataset, refuse=audit is None)
         self.objective = objective = objective_for(
             config.task, dataset.manifest.classes, config.horizon
         )
@@ -65,8 +65,8 @@ class Simulation:
         if self.config.setting == "isolated" and self.clients != dataset.cohort.clients:
             notes.append(_BORROWED_MODELS)
         if self.config.setting == "vertical" and self.config.oversample:
-            notes.append(_REPEATS)
-        facts = provenance.data_facts(self.config, dataset, self.met)
+            notes.append(_OVERSAMPLING_LEAKS)
+        facts = provenance.data_facts(self.config, dataset, self.train_overlap)
         if self.config.task == "classification":
             counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
             facts["majority"] = dataset.manifest.classes[counts.argmax()]
@@ -97,8 +97,8 @@ class Simulation:
     def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
         validation, test = (self.tables[role] for role in _HELD_OUT)
         validated = pd.concat(validation.values()).sort_index()
-        if self.met is not None:
-            write_table(self.folder / "inherited.csv", self.met.people)
+        if self.train_overlap is not None:
+            write_table(self.folder / "inherited.csv", self.train_overlap.people)
         if self.config.search:
             recorder.finish_untested(validated, facts)
             return
@@ -106,15 +106,15 @@ class Simulation:
             recorder.finish(test[None], facts, validation=validated)
             return
         crossed = pd.concat(table.assign(trained_on=owner) for owner, table in test.items())
-        judge = judges(crossed, self.clients, self.config.seed)
-        own = crossed[crossed["trained_on"] == judge].drop(columns="trained_on")
+        scored_by = scoring_clients(crossed, self.clients, self.config.seed)
+        own = crossed[crossed["trained_on"] == scored_by].drop(columns="trained_on")
         recorder.finish(own.sort_index(), facts, crossed, validated)
 
 
-def judges(rows: pd.DataFrame, owners: Sequence[str], seed: int) -> np.ndarray:
+def scoring_clients(rows: pd.DataFrame, owners: Sequence[str], seed: int) -> np.ndarray:
     """Whose isolated model scores each row: its `client`'s, or else one drawn for its `subject`."""
-    lots = random_numbers(name_keys(rows["subject"]), seed, "borrowed models")
-    drawn = np.array(owners)[(lots * len(owners)).astype(int)]
+    draws = random_numbers(name_keys(rows["subject"]), seed, "borrowed models")
+    drawn = np.array(owners)[(draws * len(owners)).astype(int)]
     return np.where(rows["client"].isin(owners), rows["client"], drawn)
 
 

@@ -28,7 +28,7 @@ from fedad.results import schema
 from fedad.results.run import Run
 from fedad.results.scoring import client_matters, score
 from fedad.results.summary import describe
-from fedad.simulation import judges
+from fedad.simulation import scoring_clients
 from fedad.training.batches import Arrays
 from fedad.training.trained_model import TrainedModel
 
@@ -174,7 +174,7 @@ def _assignments(
     if client is not None:
         names = np.full(len(rows), client)
     elif run.config["setting"] == "isolated":
-        names = judges(rows, owners, run.config["seed"])
+        names = scoring_clients(rows, owners, run.config["seed"])
     else:
         names = np.where(rows["client"].isin(owners), rows["client"], "")
     for name in sorted(set(names.tolist())):

@@ -147,8 +147,8 @@ def _correlation(spreads: np.ndarray, total: np.ndarray, unseen: np.ndarray) -> 
     """0 for a constant output, and undefined for a constant truth."""
     truth, output, product = spreads
     r = np.where(output > 0, product / np.sqrt(truth * output), 0).clip(-1, 1)
-    halfway = share((1 + r) / 2 * total, total, _UNSEEN_LEVERAGE * unseen)
-    return np.where(truth > 0, 2 * halfway - 1, np.nan)
+    rescaled = share((1 + r) / 2 * total, total, _UNSEEN_LEVERAGE * unseen)
+    return np.where(truth > 0, 2 * rescaled - 1, np.nan)
 
 
 def _mean_error(

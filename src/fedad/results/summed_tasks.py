@@ -49,7 +49,7 @@ def score(result: Mapping[str, Any], ask: Ask) -> dict[str, Any]:
     def estimates(measure: Measure) -> Estimates:
         observed = measure({name: sums[:, :1] for name, sums in total.items()}, np.zeros(1))
         drawn = {name: sums[:, 1:] for name, sums in total.items()}
-        return Estimates(_first(observed), people, lambda: measure(drawn, unseen))
+        return Estimates(_observed(observed), people, lambda: measure(drawn, unseen))
 
     compared = estimates(within if sites > 1 else _tested(scorer, main))
     verdict = {"by": "site" if sites > 1 else "", "p": chance_p(scorer, compared)}
@@ -61,7 +61,7 @@ def _regression(result: Mapping[str, Any], ask: Ask) -> tuple[Arrays, Measure, M
     count, summed = ask("training", {})["training"]
     total = ask("sums", {"mean": np.array(summed / count)})
     baselines = {
-        name: Estimates(_first(regression.from_moments(total.pop(name), np.zeros(1))), 0).overall
+        name: Estimates(_observed(regression.from_moments(total.pop(name), np.zeros(1))), 0).overall
         for name in ("baseline", "site_baseline")
     }
     return (
@@ -106,7 +106,7 @@ def _survival(result: Mapping[str, Any], ask: Ask) -> tuple[Arrays, Measure, Mea
 
     def baseline(name: str, c_index: float | None) -> dict[str, float | None]:
         brier = survival.from_horizon_sums(total.pop(name), np.zeros(1))["brier"]
-        return {"c_index": c_index} | Estimates(_first({"brier": brier}), 0).overall
+        return {"c_index": c_index} | Estimates(_observed({"brier": brier}), 0).overall
 
     def ranked(name: str) -> Measure:
         observed = total[name][:, 0]
@@ -175,5 +175,5 @@ def _tested(scorer: Scorer, main: Measure) -> Measure:
     return lambda *given: {n: v for n, v in main(*given).items() if n in scorer.tested}
 
 
-def _first(draws: Draws) -> dict[str, float]:
+def _observed(draws: Draws) -> dict[str, float]:
     return {name: float(values[0, 0]) for name, values in draws.items()}

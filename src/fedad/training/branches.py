@@ -35,11 +35,11 @@ def at_table_holders(dataset: Dataset, model: ModelSettings, training: np.ndarra
     return np.isin(client, client[training[has_value[training]]])
 
 
-def groups(branch_of: Mapping[str, str], apart: Collection[str]) -> dict[str, list[str]]:
-    """The tensors of each branch that is averaged `apart`, and under "" all the others."""
-    found: dict[str, list[str]] = {} if apart else {"": []}
+def groups(branch_of: Mapping[str, str], partial: Collection[str]) -> dict[str, list[str]]:
+    """The tensors of each `partial` branch, which some clients lack, and under "" the rest."""
+    found: dict[str, list[str]] = {} if partial else {"": []}
     for name, branch in branch_of.items():
-        found.setdefault(branch if branch in apart else "", []).append(name)
+        found.setdefault(branch if branch in partial else "", []).append(name)
     return found
 
 

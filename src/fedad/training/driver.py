@@ -123,10 +123,12 @@ class Driver:
 
     def _find_branches(self, held: Sums) -> None:
         """`held` counts, for each branch, the clients with its input and those without."""
-        self.apart = tuple(sorted(branch for branch, (_, without) in held.items() if without))
+        self.partial_branches = tuple(
+            sorted(branch for branch, (_, without) in held.items() if without)
+        )
         model, v2 = self.model, self.recipe.cut.splitfed == "v2"
         branch_of = model.client.branches | ({} if v2 else model.server.branches)
-        self.groups = branches.groups(branch_of, self.apart)
+        self.groups = branches.groups(branch_of, self.partial_branches)
         for name, tensor in model.state.items():
             counts = held.get(model.network.branch_of(name))
             if counts is not None and not counts[0] and name.startswith("head."):
@@ -174,7 +176,7 @@ class Driver:
 
         weights, server_state = (
             combine_branches(aggregator, context, total, state.weights, self.groups)
-            if self.apart
+            if self.partial_branches
             else combine(aggregator, context, total, state.weights)
         )
         # A harmonic mean, which the client that overflowed most dominates.
@@ -233,7 +235,7 @@ class Driver:
             clients=len(clients),
             loss_scale=state.loss_scale,
             keep=(state.round, state.best_round, *self.checkpointed),
-            apart=self.apart,
+            partial_branches=self.partial_branches,
         )
 
     def _best_round(self, history: Sequence[dict[str, Any]]) -> int:

@@ -140,11 +140,13 @@ class Learner:
     ) -> tuple[Tensors, Tensors]:
         """What a client sends, and its next state. For a branch that it is `lacking`, zeros."""
         assert isinstance(self.request, Train)
-        if not self.request.apart:
+        if not self.request.partial_branches:
             return self._update(trained, context)
         sent: Tensors = {}
         state: Tensors = {}
-        for branch, names in branches.groups(self.side.branches, self.request.apart).items():
+        for branch, names in branches.groups(
+            self.side.branches, self.request.partial_branches
+        ).items():
             rates = {name: context.rates[name] for name in names if name in context.rates}
             own = replace(context, start={name: context.start[name] for name in names}, rates=rates)
             update, remembered = self._update({name: trained[name] for name in names}, own)

@@ -57,7 +57,7 @@ class Train(Request, frozen=True):
     clients: int
     loss_scale: float
     keep: tuple[int, ...]  # earlier rounds whose client state may be asked for again
-    apart: tuple[str, ...] = ()  # the branches that some clients lack, each with sums of its own
+    partial_branches: tuple[str, ...] = ()  # those that some clients lack, each summed separately
 
 
 class CountPeople(Request, frozen=True):

@@ -196,7 +196,7 @@ class Site:
             "loss": losses @ scans,
             "loss_scale_drop": drops.sum(),
         }
-        for branch in request.apart:
+        for branch in request.partial_branches:
             held = self._held[branch]
             counts[f"{branch}/share"] = shares @ held[positions]
             counts[f"{branch}/whole"] = every_share @ held

@@ -79,8 +79,8 @@ class _ClinicClient(Client):
 
     def step(self, batch: Tensors) -> tuple[int, int]:
         """Learn from one batch. Return the bytes from the imaging centre, and those sent to it."""
-        targets, named = batch["targets"], _named(batch)
-        outputs = self.link.ask(Forward(), named)["outputs"].requires_grad_()
+        targets, pictures = batch["targets"], _picture_numbers(batch)
+        outputs = self.link.ask(Forward(), pictures)["outputs"].requires_grad_()
         loss = self.loss(self._head(batch, outputs), targets).mean()
         loss.backward(self.loss_scale)
         norm = self.learner.gradient_norm(self.loss_scale)
@@ -89,13 +89,13 @@ class _ClinicClient(Client):
         both = torch.hypot(norm, reply["norm"])
         self.learner.step(both, self._adapt_scale(both))
         self.summed_loss.add_(loss.detach(), alpha=len(targets))
-        return outputs.nbytes + size_in_bytes(reply), size_in_bytes(named | sent)
+        return outputs.nbytes + size_in_bytes(reply), size_in_bytes(pictures | sent)
 
     @torch.no_grad()
     def predict(self, rows: np.ndarray) -> np.ndarray:
         pictures = self.loader.pictures_of(rows)
         outputs = [
-            self._head(batch, self.link.ask(Forward(), _named(batch))["outputs"])
+            self._head(batch, self.link.ask(Forward(), _picture_numbers(batch))["outputs"])
             for part in np.array_split(pictures, len(pictures) // _PICTURES_A_CALL + 1)
             for batch in self.loader.in_order(part)
         ]
@@ -108,5 +108,5 @@ class _ClinicClient(Client):
         return network.head(network.table_signals(batch) | {"image_branch": image_branch})
 
 
-def _named(batch: Tensors) -> Tensors:
+def _picture_numbers(batch: Tensors) -> Tensors:
     return {"pictures": batch["pictures"].flatten().long()}

@@ -90,7 +90,9 @@ class Search:
                 {
                     "Rank": place,
                     **{factors.title(k): factors.shown(k, v) for k, v in self._levels(one).items()},
-                    f"V{self.measure[1:]}": Number(one.validation(self.select)),
+                    f"Validation {self.scorer.noun(self.select)}": Number(
+                        one.validation(self.select)
+                    ),
                     "Runs": len(one.runs),
                     "First run": one.runs[0].path.name,
                     "Notes": ", ".join(note for note, applies in notes.items() if applies),
