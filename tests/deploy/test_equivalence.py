@@ -47,6 +47,7 @@ def test_the_model_is_the_simulators(consortium, hospitals, tmp_path, assert_sam
         "split=none agg=scaffold rounds=3",
         "split=stage2 u_shaped=true agg=fedbn",
         f"split=none {FROZEN} agg=ridge",
+        f"split=none {FROZEN} agg=ridge agg.within_site=true agg.dimensions=100",
         "backbone.networks=[] split=none data.classes=[CN,AD] threshold=youden recalibrate=true",
         f"split=none {FROZEN} agg=ridge agg.dimensions=100 backbone.grid=2 backbone.pool=[stem]",
         "backbone.networks=[] split=none agg=fedadam rounds=20 fold=1 folds=3",
