@@ -141,12 +141,12 @@ def test_weights_of_unknown_people_are_flagged_before_training(study, first, tmp
     (note,) = (note for note in run.notes if "unknown who trained" in note)
     assert note.important
     assert "unknown who trained" in capsys.readouterr().out.partition("Tested on")[0]
-    assert not train_overlap.met_by_run(run).complete
+    assert not train_overlap.seen_by_run(run).complete
 
 
 def test_an_isolated_clients_file_has_met_its_own_people(study):
     run = study.train(*TABLE, "setting=isolated")
-    met = train_overlap.met_by_file(run.path / "clients" / "2.safetensors")
+    met = train_overlap.seen_by_file(run.path / "clients" / "2.safetensors")
     own = run.cohort.query("client == 'client-2' and role != 'test'")
     assert set(met.people["subject"]) == set(own["subject"])
 

@@ -19,7 +19,7 @@ from fedad.config import STAGES, Config, identity
 from fedad.data import train_overlap
 from fedad.data.cache import cache_root
 from fedad.data.dataset import Dataset
-from fedad.data.train_overlap import Met
+from fedad.data.train_overlap import SeenPeople
 from fedad.errors import DataError
 from fedad.files import user_path
 from fedad.models import weights
@@ -116,17 +116,17 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def warm_start(config: Config, dataset: Dataset, refuse: bool = True) -> Met | None:
+def warm_start(config: Config, dataset: Dataset, refuse: bool = True) -> SeenPeople | None:
     """Whom the starting weights have met, if they are a file. Refuses weights that would leak."""
     typed = config.backbone.weights
     if not str(weights.identify(config.backbone)).startswith("sha256:"):
         return None
-    met = train_overlap.met_by_file(
+    seen = train_overlap.seen_by_file(
         user_path(typed), cache_root(config.cache_dir), Path(config.output_dir)
     )
     if refuse:
-        train_overlap.require_unmet(met, dataset.table, typed)
-    return met
+        train_overlap.require_unseen(seen, dataset.table, typed)
+    return seen
 
 
 def remember_people(cache_dir: str | None, run: Run, exported: Run | None = None) -> None:
@@ -154,11 +154,11 @@ def setup_facts(config: Config, hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def data_facts(config: Config, dataset: Dataset, met: Met | None) -> dict[str, Any]:
+def data_facts(config: Config, dataset: Dataset, seen: SeenPeople | None) -> dict[str, Any]:
     """The keys of `result.json` that describe a simulation's data, and its `warm_start`."""
     table = dataset.table
     kinds, covariates_id = _covariates(table)
-    start = met and {"people": met.people["subject"].nunique(), "known": met.complete}
+    start = seen and {"people": seen.people["subject"].nunique(), "known": seen.complete}
     return {
         **({"warm_start": start} if start else {}),
         "identity": run_identity(config, dataset.key, len(dataset.cohort.training_clients)),

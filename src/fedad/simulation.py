@@ -43,7 +43,7 @@ class Simulation:
     def __init__(self, config: Config, dataset: Dataset, audit: str | None = None) -> None:
         self.config, self.dataset, self.audit = config, dataset, audit
         self.clients = dataset.cohort.training_clients
-        self.train_overlap = provenance.warm_start(config, dataset, refuse=audit is None)
+        self.seen_before = provenance.warm_start(config, dataset, refuse=audit is None)
         self.objective = objective = objective_for(
             config.task, dataset.manifest.classes, config.horizon
         )
@@ -66,7 +66,7 @@ class Simulation:
             notes.append(_BORROWED_MODELS)
         if self.config.setting == "vertical" and self.config.oversample:
             notes.append(_OVERSAMPLING_LEAKS)
-        facts = provenance.data_facts(self.config, dataset, self.train_overlap)
+        facts = provenance.data_facts(self.config, dataset, self.seen_before)
         if self.config.task == "classification":
             counts = np.bincount(dataset.labels[dataset.cohort.indices("train")])
             facts["majority"] = dataset.manifest.classes[counts.argmax()]
@@ -97,8 +97,8 @@ class Simulation:
     def finish(self, recorder: Recorder, facts: dict[str, Any]) -> None:
         validation, test = (self.tables[role] for role in _HELD_OUT)
         validated = pd.concat(validation.values()).sort_index()
-        if self.train_overlap is not None:
-            write_table(self.folder / "inherited.csv", self.train_overlap.people)
+        if self.seen_before is not None:
+            write_table(self.folder / "inherited.csv", self.seen_before.people)
         if self.config.search:
             recorder.finish_untested(validated, facts)
             return

@@ -11,7 +11,7 @@ from PIL import Image
 import fedad
 from fedad import cli
 from fedad.config import load
-from fedad.data.train_overlap import Met
+from fedad.data.train_overlap import SeenPeople
 from fedad.errors import ConfigError, DataError
 from fedad.models.network import Network
 from fedad.models.settings import ModelSettings
@@ -102,7 +102,7 @@ def test_an_id_is_told_from_one_that_contains_it(subject, image, verdict):
         {"subject": ["P_1", "7", "P_1_23"], "role": [*VERDICTS], "client": "", "fingerprint": ""}
     )
     cases = Cases([subject], [image], [None], pd.DataFrame(), [""])
-    assert recognise(cases, [""], Met(cohort[:2], True), cohort)["trained_on"][0] == verdict
+    assert recognise(cases, [""], SeenPeople(cohort[:2], True), cohort)["trained_on"][0] == verdict
 
 
 def test_a_run_needs_neither_its_data_nor_its_weights_nor_its_people(images, study, tmp_path):
@@ -245,5 +245,5 @@ def test_nobody_is_called_new_to_a_model_whose_start_is_unknown():
     def verdicts(met):
         return recognise(cases, [""] * 3, met, cohort)["trained_on"].tolist()
 
-    assert verdicts(Met(cohort[:1], False)) == ["yes", "unknown", "unknown"]
-    assert verdicts(Met(cohort.assign(role="train"), True)) == ["yes", "yes", "no"]
+    assert verdicts(SeenPeople(cohort[:1], False)) == ["yes", "unknown", "unknown"]
+    assert verdicts(SeenPeople(cohort.assign(role="train"), True)) == ["yes", "yes", "no"]

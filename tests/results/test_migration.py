@@ -53,7 +53,7 @@ def test_its_split_is_restored_and_can_be_kept(old):
 
 def test_its_model_is_known_to_have_met_its_people(old, tmp_path):
     copy = Path(shutil.copy(old.path / "model.safetensors", tmp_path / "copy.safetensors"))
-    met = train_overlap.met_by_file(copy, search=tmp_path / "runs")
+    met = train_overlap.seen_by_file(copy, search=tmp_path / "runs")
     assert met.complete
     assert set(met.people["subject"]) == set(old.cohort.query("role != 'test'")["subject"])
 

@@ -82,7 +82,7 @@ def audit(
     paragraphs = [
         _heading(extractor, steps),
         _describe(table),
-        "\n".join(_remarks(table, extractor, config)),
+        "\n".join(_remarks(extractor, config)),
     ]
     folder = output or run.path / ("privacy" if client is None else f"privacy-{digest(client)[:8]}")
     draw = partial(_draw, pictures, table)
@@ -152,7 +152,7 @@ def _describe(table: pd.DataFrame) -> str:
     )
 
 
-def _remarks(table: pd.DataFrame, extractor: ActivationExtractor, config: Config) -> Iterator[str]:
+def _remarks(extractor: ActivationExtractor, config: Config) -> Iterator[str]:
     yield "Matched: restored images whose nearest held-out original is of the right person."
     if config.split == "none":
         yield "This run was not split and sent no activations: the rows show what a cut would send."

@@ -28,7 +28,7 @@ _COLUMNS = ["subject", "fingerprint", "role"]
 
 
 @dataclass(frozen=True)
-class Met:
+class SeenPeople:
     """The people who trained a model (`role` is train) or selected it (val).
 
     `people` has the columns `subject, fingerprint, role`, and includes those of every run that the
@@ -43,38 +43,40 @@ class Met:
         return roles_in(self.people, subjects, fingerprints)
 
 
-def met_by_run(run: Run, client: str | None = None) -> Met:
+def seen_by_run(run: Run, client: str | None = None) -> SeenPeople:
     """Whom a run's model has met. An isolated `client`'s has met only its own people."""
     parts = []
     if start := run.result.get("warm_start"):
         listed = run.inherited
-        parts = [_trace_start(run) if listed is None else Met(listed, start["known"])]
+        parts = [_trace_start(run) if listed is None else SeenPeople(listed, start["known"])]
     if (cohort := stored_roles(run)) is None:
         return _union([*parts, _unknown()])
     if client is not None and run.config.get("setting") == "isolated":
         cohort = cohort[cohort["client"] == client]
-    return _union([*parts, Met(cohort.loc[cohort["role"] != "test", _COLUMNS], True)])
+    return _union([*parts, SeenPeople(cohort.loc[cohort["role"] != "test", _COLUMNS], True)])
 
 
-def met_by_file(path: Path, cache: Path | None = None, search: Path | None = None) -> Met:
+def seen_by_file(path: Path, cache: Path | None = None, search: Path | None = None) -> SeenPeople:
     """Whom a weights file has met: by its run's folder, the `cache`, or its twin below `search`."""
     client, content, real = _owner(path), _sha256(path), path.resolve()
     found = [_unknown()]
     with suppress(DataError):
         run = Run(real.parents[1] if real.parent.name == "clients" else real.parent)
         if run.status != "missing" and _is_model_of(run, real):
-            found.append(met_by_run(run, client))
+            found.append(seen_by_run(run, client))
     if cache and (record := cache / "people" / f"{content}.txt").is_file():
         with suppress(OSError, ValueError):
             stored = json.loads(record.with_name(record.read_text()).read_bytes())
-            found.append(Met(pd.DataFrame(stored["people"], columns=_COLUMNS), stored["complete"]))
-    if search and not any(met.complete for met in found):
+            found.append(
+                SeenPeople(pd.DataFrame(stored["people"], columns=_COLUMNS), stored["complete"])
+            )
+    if search and not any(seen.complete for seen in found):
         size = path.stat().st_size
         for run in Run.find(search):
             if any(f.stat().st_size == size and _sha256(f) == content for f in run.model_files):
                 with suppress(DataError):
-                    found.append(met_by_run(run, client))
-    return Met(_union(found).people, any(met.complete for met in found))
+                    found.append(seen_by_run(run, client))
+    return SeenPeople(_union(found).people, any(seen.complete for seen in found))
 
 
 def stored_roles(run: Run) -> pd.DataFrame | None:
@@ -95,21 +97,21 @@ def remember(run: Run, files: Sequence[Path], cache: Path) -> None:
     for file in files:
         client = _owner(file) if isolated else None
         if client not in lists:
-            met = met_by_run(run, client)
+            seen = seen_by_run(run, client)
             content = json.dumps(
-                {"people": met.people.to_numpy().tolist(), "complete": met.complete}
+                {"people": seen.people.to_numpy().tolist(), "complete": seen.complete}
             )
             lists[client] = f"{digest(content)}.json"
             _write_private(cache / "people" / lists[client], content)
         _write_private(cache / "people" / f"{_sha256(file)}.txt", lists[client])
 
 
-def require_unmet(met: Met, cohort: pd.DataFrame, weights: str) -> None:
+def require_unseen(seen: SeenPeople, cohort: pd.DataFrame, weights: str) -> None:
     """Refuse to start from weights that know the people who would judge the new model.
 
     `cohort` has the new run's `subject, fingerprint, role`.
     """
-    earlier = pd.Series(met.roles(cohort["subject"].tolist(), cohort["fingerprint"].tolist()))
+    earlier = pd.Series(seen.roles(cohort["subject"].tolist(), cohort["fingerprint"].tolist()))
     tested, validated = cohort["role"] == "test", cohort["role"] == "val"
     overlaps = {
         ("test", "trained"): tested & (earlier == "train"),
@@ -157,12 +159,12 @@ def roles_in(
     ]
 
 
-def _trace_start(run: Run) -> Met:
+def _trace_start(run: Run) -> SeenPeople:
     """A run of format 1 did not list the people behind its starting weights, which may remain."""
     path = user_path(run.config["backbone"]["weights"])
     unchanged = path.is_file() and run.result.get("weights") == f"sha256:{_sha256(path)}"
     own = unchanged and run.path.resolve() in path.resolve().parents
-    return met_by_file(path) if unchanged and not own else _unknown()
+    return seen_by_file(path) if unchanged and not own else _unknown()
 
 
 def _is_model_of(run: Run, path: Path) -> bool:
@@ -186,13 +188,13 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _unknown() -> Met:
-    return Met(pd.DataFrame(columns=_COLUMNS, dtype=str), False)
+def _unknown() -> SeenPeople:
+    return SeenPeople(pd.DataFrame(columns=_COLUMNS, dtype=str), False)
 
 
-def _union(parts: Sequence[Met]) -> Met:
+def _union(parts: Sequence[SeenPeople]) -> SeenPeople:
     people = pd.concat([part.people[_COLUMNS] for part in parts]).drop_duplicates()
-    return Met(people.reset_index(drop=True), all(part.complete for part in parts))
+    return SeenPeople(people.reset_index(drop=True), all(part.complete for part in parts))
 
 
 def _write_private(path: Path, text: str) -> None:

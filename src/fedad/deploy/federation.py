@@ -92,18 +92,18 @@ class Deployment:
     def _go_on_without(self, loss: SitesLost) -> None:
         """Branch off another run from the last finished round. The complete one can resume."""
         sites, history = self.sites, Run(self.folder).history
-        left = len(sites.present) - len(loss.accounts)
+        left = len(sites.present) - len(loss.explanations)
         if left < self.job.quorum:
             needs = (
                 f"The run needs {self.job.quorum} of its {len(self.job.sites)} sites (--quorum)."
             )
             raise RunError(f"{loss} {needs}") from None
-        sites.lost |= loss.accounts
+        sites.lost |= loss.explanations
         self._absent_from |= dict.fromkeys(
-            loss.accounts, 1 if history is None else len(history) + 1
+            loss.explanations, 1 if history is None else len(history) + 1
         )
         say(
-            f"{' '.join(loss.accounts.values())} Going on with {left} of {len(self.job.sites)} "
+            f"{' '.join(loss.explanations.values())} Going on with {left} of {len(self.job.sites)} "
             "sites, as another run."
         )
         self._continues, self.folder = self.folder, self._locate()
@@ -197,8 +197,8 @@ class Deployment:
                 "Only one site has one of the model's inputs, so that branch's sum would be the "
                 "site's own update. That needs --unmasked"
             )
-        if twins := sum(n for h, n in self._hashes.items() if h.startswith("rows ") and n > 1):
-            yield f"{twins} of the sites read the same rows"
+        if duplicates := sum(n for h, n in self._hashes.items() if h.startswith("rows ") and n > 1):
+            yield f"{duplicates} of the sites read the same rows"
 
     def _digest(self, kind: str) -> str | None:
         found = sorted(h for h in self._hashes.elements() if h.startswith(f"{kind} "))
@@ -227,9 +227,9 @@ class Deployment:
             text, important = json.loads(entry)
             times = f" This holds for {sites} sites." if sites > 1 else ""
             notes.append(Note(text + times, important=important))
-        for account in self.sites.lost.values():
+        for explanation in self.sites.lost.values():
             rest = "The run went on without it, and the test scores leave it out."
-            notes.append(Note(f"{account} {rest}", important=True))
+            notes.append(Note(f"{explanation} {rest}", important=True))
         from_file = str(weights.identify(self.config.backbone)).startswith("sha256:")
         return {
             **({"warm_start": {"people": 0, "known": False}} if from_file else {}),

@@ -87,7 +87,7 @@ class ServerApp:
             error, status = str(failure), failure.exit_status
         except Exception:
             error, status = f"The server failed:\n{traceback.format_exc()}", 1
-        outcome = package.Outcome(transcript.getvalue(), run, error, status)
+        outcome = package.JobOutcome(transcript.getvalue(), run, error, status)
         (folder / package.OUTCOME).write_bytes(msgspec.json.encode(outcome))
         print(error or f"Run folder: {path}")  # for the server's terminal only
         if any(caller.silent or not caller.idle for caller in self._callers.values()):

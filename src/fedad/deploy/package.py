@@ -23,7 +23,7 @@ SERVER_CLASSES, SITE_CLASSES = [_CONTROLLER, _SERVER], [_EXECUTOR, _SITE]
 START_SECONDS = 300  # for the slowest machine to start FLARE, or to import torch
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class JobOutcome(msgspec.Struct, frozen=True):
     transcript: str
     run: str | None
     error: str | None

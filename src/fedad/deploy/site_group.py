@@ -26,9 +26,9 @@ Turn = Callable[[str], AbstractContextManager[object]]  # surrounds the call to 
 class SitesLost(RunError):
     """Some sites gave no usable answer, so the request has no sum."""
 
-    def __init__(self, accounts: dict[str, str], message: str) -> None:
+    def __init__(self, explanations: dict[str, str], message: str) -> None:
         super().__init__(message)
-        self.accounts = accounts
+        self.explanations = explanations
 
 
 class SiteGroup:
@@ -38,7 +38,7 @@ class SiteGroup:
         self, job: DeployedJob, channels: Mapping[str, m.Channel], device: torch.device
     ) -> None:
         self.job, self.channels, self.device = job, channels, device
-        self.lost: dict[str, str] = {}  # with the account of each loss
+        self.lost: dict[str, str] = {}  # with the explanation of each loss
         self.when: str | None = None
         self._numbers = count()
         self._failed_calls: dict[str, tuple[str, str]] = {}  # by caller: who failed, and why
@@ -180,10 +180,12 @@ class SiteGroup:
         if self.when is None:  # a run is defined by all its sites, so none may miss its start
             lines = (f"{site}: {reason}" for site, reason in reasons.items())
             return RunError("\n  ".join(["These sites cannot take part:", *lines]))
-        accounts = {s: f"Site {s} was lost in {self.when}: {why}." for s, why in reasons.items()}
+        explanations = {
+            s: f"Site {s} was lost in {self.when}: {why}." for s, why in reasons.items()
+        }
         return SitesLost(
-            accounts,
-            f"{' '.join((self.lost | accounts).values())} Once all sites are back, repeat the "
+            explanations,
+            f"{' '.join((self.lost | explanations).values())} Once all sites are back, repeat the "
             "command to resume from the last round that they all finished.",
         )
 

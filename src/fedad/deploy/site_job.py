@@ -170,7 +170,7 @@ class SiteJob:
 
         reported = {role: 0 if role in self.withheld else people[role] for role in SET_NAMES}
         labels = self.training["label"]
-        held = branches.held(dataset, ModelSettings.of(self.config), [self.rows["train"]])
+        held = branches.has_input(dataset, ModelSettings.of(self.config), [self.rows["train"]])
         counts = {
             "people": sum(people.values()),
             "scans": len(dataset.fingerprints),

@@ -57,7 +57,9 @@ def submit(
                 f"FLARE ended the job as {meta['status']} ({details}). A job's process may have "
                 f"died, as for lack of memory: see log.txt in each kit, and {_RESUME}"
             )
-        outcome = msgspec.json.decode((folder / package.OUTCOME).read_bytes(), type=package.Outcome)
+        outcome = msgspec.json.decode(
+            (folder / package.OUTCOME).read_bytes(), type=package.JobOutcome
+        )
         _show(outcome.transcript, shown)
         if outcome.run is None:
             raise (ConfigError if outcome.exit_status == 2 else RunError)(outcome.error)

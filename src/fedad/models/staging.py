@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedad.config import STAGES
 from fedad.models.stages import PARTS, POOL, Boundary, Placeholder, TracedStages
-from fedad.models.tracing import Call, Trace
+from fedad.models.tracing import LayerCall, Trace
 
 
 def divide(
@@ -21,7 +21,7 @@ def divide(
     """
     spatial = [call for call in trace.bottlenecks if call.is_spatial]
     found = _described(network, trace) or _by_blocks(network, trace, spatial)
-    ends: dict[str, Call] = dict(zip(STAGES, found[:-1], strict=False))
+    ends: dict[str, LayerCall] = dict(zip(STAGES, found[:-1], strict=False))
     if found:  # a final normalisation or convolution belongs to stage4
         ends["stage4"] = max([found[-1], *spatial], key=lambda call: call.end)
     stages = _staged(network, trace, shape, ends)
@@ -31,7 +31,7 @@ def divide(
     return stages
 
 
-def _described(network: nn.Module, trace: Trace) -> list[Call]:
+def _described(network: nn.Module, trace: Trace) -> list[LayerCall]:
     """The ends of the five stages: by resolution, or in quarters of equal blocks."""
     described: Any = getattr(network, "feature_info", [])
     features = [info for info in getattr(described, "info", described) if info.get("module")]
@@ -52,7 +52,7 @@ def _described(network: nn.Module, trace: Trace) -> list[Call]:
     return [stem[-1], *(by_path[path] for path in paths)] if stem else []
 
 
-def _by_blocks(network: nn.Module, trace: Trace, cuts: list[Call]) -> list[Call]:
+def _by_blocks(network: nn.Module, trace: Trace, cuts: list[LayerCall]) -> list[LayerCall]:
     """The first block is the stem, and the others are dealt evenly to the four stages.
 
     A block starts with a filter or a matrix, and takes the normalisation and pooling after it.
@@ -60,7 +60,7 @@ def _by_blocks(network: nn.Module, trace: Trace, cuts: list[Call]) -> list[Call]
     stages are missing.
     """
     weights = [trace.uses[n][0] for n, p in network.named_parameters() if _is_weight(n, p, trace)]
-    ends: dict[int, Call] = {}
+    ends: dict[int, LayerCall] = {}
     for depth in sorted({call.depth for call in cuts}):
         ends = {
             done: call
@@ -79,7 +79,7 @@ def _is_weight(name: str, parameter: Tensor, trace: Trace) -> bool:
 
 
 def _staged(
-    network: nn.Module, trace: Trace, shape: tuple[int, ...], ends: dict[str, Call]
+    network: nn.Module, trace: Trace, shape: tuple[int, ...], ends: dict[str, LayerCall]
 ) -> TracedStages:
     stages = TracedStages(Placeholder((1, *shape), torch.float32))
     stages.boundaries = {s: Boundary(end.path, trace.finished_by(end)) for s, end in ends.items()}

@@ -17,11 +17,11 @@ _BATCH = 2  # BatchNorm needs two
 
 
 @dataclass
-class Call:
+class LayerCall:
     """One call of a module. `start` and `end` order it among all calls."""
 
     path: str
-    parent: "Call | None"
+    parent: "LayerCall | None"
     start: int
     end: int = 0
     output: Any = None  # with a `Placeholder` for each tensor
@@ -46,7 +46,7 @@ class Trace:
     """
 
     def __init__(self, network: nn.Module, image_shape: tuple[int, ...]) -> None:
-        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self.calls: dict[str, list[LayerCall]] = defaultdict(list)
         self.changed_buffers: list[str] = []
         self.rebound_buffers: list[str] = []  # assigned anew, rather than changed in place
         self.position: dict[Any, int] = {}  # of each operation that depends on the image
@@ -67,10 +67,10 @@ class Trace:
         once = [calls[0] for calls in self.calls.values() if len(calls) == 1]
         self.bottlenecks = sorted(filter(self._is_bottleneck, once), key=lambda call: call.end)
 
-    def finished_by(self, boundary: Call) -> dict[str, list[Any]]:
+    def finished_by(self, boundary: LayerCall) -> dict[str, list[Any]]:
         """The outputs of the outermost modules that read the image and end before `boundary`."""
 
-        def skipped(call: Call | None) -> bool:
+        def skipped(call: LayerCall | None) -> bool:
             return call is not None and all(
                 other.end <= boundary.end and any(node in self.position for node in other.nodes)
                 for other in self.calls[call.path]
@@ -83,10 +83,10 @@ class Trace:
         }
 
     def _record(self, network: nn.Module, images: Tensor) -> Any:
-        clock, stack = count(), list[Call]()
+        clock, stack = count(), list[LayerCall]()
 
         def enter(path: str, *_: Any) -> None:
-            stack.append(Call(path, stack[-1] if stack else None, next(clock)))
+            stack.append(LayerCall(path, stack[-1] if stack else None, next(clock)))
             self.calls[path].append(stack[-1])
 
         def leave(_module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -140,7 +140,7 @@ class Trace:
         for positions in self.uses.values():
             self._blocked.update(range(positions[0], positions[-1]))
 
-    def _is_bottleneck(self, call: Call) -> bool:
+    def _is_bottleneck(self, call: LayerCall) -> bool:
         if not isinstance(call.output, Placeholder) or call.nodes[0] not in self.position:
             return False
         batch, *sides = call.output.shape

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedad.console import progress, say
 from fedad.data import cells, decode
-from fedad.data.train_overlap import met_by_run
+from fedad.data.train_overlap import seen_by_run
 from fedad.errors import ConfigError
 from fedad.files import Outputs, write_outputs
 from fedad.prediction import overlays, train_overlap
@@ -55,9 +55,9 @@ def predict(
     predictions = model.objective.columns(model.predict(arrays))
     table = pd.DataFrame({"subject": cases.subjects, "image": cases.images, **predictions})
 
-    met = met_by_run(run, client)
+    seen = seen_by_run(run, client)
     fingerprints = pixels.fingerprints if pixels else [""] * len(table)
-    table = table.join(train_overlap.recognise(cases, fingerprints, met, run.cohort))
+    table = table.join(train_overlap.recognise(cases, fingerprints, seen, run.cohort))
     table["missing"] = cases.missing
     table["synthetic_model"] = bool(run.result["synthetic"])
     outputs = []
@@ -74,7 +74,7 @@ def predict(
     for note in (
         *cases.notes,
         *(pixels.notes if pixels else ()),
-        *_notes(run, client, table, met.complete),
+        *_notes(run, client, table, seen.complete),
     ):
         say(note)
     return table

@@ -17,7 +17,7 @@ from fedad.config import Config, typed_keys
 from fedad.config.reuse import CHOOSE_SOURCE, with_data
 from fedad.console import say
 from fedad.data.dataset import Dataset
-from fedad.data.train_overlap import Met, met_by_run
+from fedad.data.train_overlap import SeenPeople, seen_by_run
 from fedad.errors import ConfigError
 from fedad.files import Outputs, write_outputs
 from fedad.models import model_io
@@ -58,15 +58,15 @@ def evaluate(
     def open_model(run: Run, owner: str | None) -> TrainedModel:
         return TrainedModel.open(run, owner, config.device, allow)
 
-    met = [met_by_run(run, client) for run in runs]
+    seen = [seen_by_run(run, client) for run in runs]
     first = (runs[0], client or next(iter(_owners(runs[0], isolated_only=True)), None))
     model = open_model(*first)
     manifest = labelled.read(config, typed, runs[0], model.encoder)
-    dataset, unmet, notes, left_out = labelled.unmet(manifest, config, met)
+    dataset, scorable, notes, left_out = labelled.scorable(manifest, config, seen)
     rows = dataset.cohort.rows.assign(client=_clients(runs, dataset))
 
     parts = []
-    for run, wanted in zip(runs, unmet, strict=True):
+    for run, wanted in zip(runs, scorable, strict=True):
         for owner, own in _assignments(run, client, rows[wanted]):
             member = model if (run, owner) == first else open_model(run, owner)
             parts.append(_predict(member, dataset, own))
@@ -75,10 +75,10 @@ def evaluate(
     truth = dataset.manifest.rows.filter(["subject", "label", "time"])
     table = truth.assign(**combined).join(rows[["image", "site", "client"]])
     if len(runs) > 1:
-        table["models"] = unmet.sum(axis=0)
+        table["models"] = scorable.sum(axis=0)
 
-    partly_met = table["subject"][~unmet.all(axis=0)].nunique()
-    notes = [*notes, *_notes(runs, client, met, table, partly_met)]
+    partly_met = table["subject"][~scorable.all(axis=0)].nunique()
+    notes = [*notes, *_notes(runs, client, seen, table, partly_met)]
     result = {key: value for key, value in runs[0].result.items() if key in _INHERITED}
     result |= {
         "status": "finished",
@@ -89,7 +89,7 @@ def evaluate(
             "source": source,
             "left_out": left_out,
             "partly_met": partly_met,
-            "known": all(own.complete for own in met),
+            "known": all(own.complete for own in seen),
         },
         "notes": [*dataset.notes, *notes],
         "device": model.hardware.name,
@@ -197,9 +197,13 @@ def _training_rows(runs: Sequence[Run]) -> pd.DataFrame | None:
 
 
 def _notes(
-    runs: Sequence[Run], client: str | None, met: Sequence[Met], table: pd.DataFrame, partly: int
+    runs: Sequence[Run],
+    client: str | None,
+    seen: Sequence[SeenPeople],
+    table: pd.DataFrame,
+    partly: int,
 ) -> list[Note]:
-    why = next((why_unknown(r) for r, own in zip(runs, met, strict=True) if not own.complete), "")
+    why = next((why_unknown(r) for r, own in zip(runs, seen, strict=True) if not own.complete), "")
     owners = [] if client else _owners(runs[0])
     strangers = table["subject"][~_clients_in(runs[0], table).isin(owners)].nunique()
     model = "a client's model, drawn at random"

@@ -21,7 +21,7 @@ from fedad.data.features import Category, TableEncoder
 from fedad.data.manifest import Manifest
 from fedad.data.sources.assemble import UNUSED_SPLIT
 from fedad.data.splitting import subset
-from fedad.data.train_overlap import Met
+from fedad.data.train_overlap import SeenPeople
 from fedad.errors import ConfigError, DataError
 from fedad.notes import Note, some
 from fedad.prediction.cases import unseen_categories
@@ -32,7 +32,7 @@ _USUAL = Columns("image", "label", "subject", "site")
 _OTHER_LABEL = re.compile(r"the label '(.*)' is not in data\.classes")
 
 
-class Unmet(NamedTuple):
+class Scorable(NamedTuple):
     dataset: datasets.Dataset
     by_model: np.ndarray  # (models, rows): whether that model may score that row
     notes: list[Note]
@@ -82,15 +82,15 @@ def read(
     return replace(manifest, notes=(*notes, *_new_categories(manifest, data, encoder)))
 
 
-def unmet(manifest: Manifest, config: Config, met: Sequence[Met]) -> Unmet:
+def scorable(manifest: Manifest, config: Config, seen: Sequence[SeenPeople]) -> Scorable:
     """Decode the people whom at least one model has not met, by ID or by an identical image."""
     subjects = manifest.rows["subject"]
     blank = [""] * len(subjects)
-    by_id = np.array([own.roles(subjects.tolist(), blank) for own in met]) != ""
+    by_id = np.array([own.roles(subjects.tolist(), blank) for own in seen]) != ""
     kept = np.flatnonzero(~by_id.all(axis=0))  # first, so that the others are never decoded
     dataset = _decode(manifest, kept, config, len(subjects))
     known = by_id[:, kept]
-    for row, own in zip(known, met, strict=True):
+    for row, own in zip(known, seen, strict=True):
         copies = pd.Series(own.roles([""] * len(kept), dataset.fingerprints)) != ""
         row |= copies.groupby(subjects.to_numpy()[kept]).transform("any").to_numpy()
     if (gone := known.all(axis=0)).any():
@@ -105,7 +105,7 @@ def unmet(manifest: Manifest, config: Config, met: Sequence[Met]) -> Unmet:
     if absent := [name for name in manifest.classes if name not in present]:
         text = f"Nobody has the label {some(absent)}, so the scores that need it are undefined."
         notes.append(Note(text, important=True))
-    return Unmet(dataset, ~known[:, ~gone], notes, sum(map(len, groups.values())))
+    return Scorable(dataset, ~known[:, ~gone], notes, sum(map(len, groups.values())))
 
 
 def _decode(manifest: Manifest, rows: np.ndarray, config: Config, total: int) -> datasets.Dataset:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedad.data.people import loose_id
 from fedad.data.pixels import each_file
-from fedad.data.train_overlap import Met
+from fedad.data.train_overlap import SeenPeople
 from fedad.prediction.cases import Cases
 from fedad.results.run import Run
 
@@ -20,14 +20,14 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def recognise(
-    cases: Cases, fingerprints: Sequence[str], met: Met, cohort: pd.DataFrame | None
+    cases: Cases, fingerprints: Sequence[str], seen: SeenPeople, cohort: pd.DataFrame | None
 ) -> pd.DataFrame:
-    """The columns `trained_on` and `match`. The rest of the run's `cohort` counts as not `met`."""
+    """The columns `trained_on` and `match`. The rest of the run's `cohort` counts as not `seen`."""
     columns = ["subject", "fingerprint", "role"]
     others = [] if cohort is None else [cohort[columns].assign(role="test")]
     # Of several roles for one person or image, the last is kept: the nearest to training.
-    known = pd.concat([*others, met.people.sort_values("role", ascending=False)])
-    verdicts = _VERDICTS if met.complete else _VERDICTS | {"test": "unknown"}
+    known = pd.concat([*others, seen.people.sort_values("role", ascending=False)])
+    verdicts = _VERDICTS if seen.complete else _VERDICTS | {"test": "unknown"}
     role_of = dict(zip(known["subject"], known["role"], strict=True))
     by_id = defaultdict(list)
     for person in role_of:

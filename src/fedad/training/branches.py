@@ -8,7 +8,7 @@ from fedad.data.dataset import Dataset
 from fedad.models.settings import ModelSettings
 
 
-def held(
+def has_input(
     dataset: Dataset, model: ModelSettings, clients: Sequence[np.ndarray]
 ) -> dict[str, np.ndarray]:
     """For each branch (see `Network.branch_of`), whether some of each client's rows have its input.

@@ -105,8 +105,8 @@ class Site:
         return branches.at_table_holders(self.dataset, self.recipe.model, self.training_rows)
 
     @cached_property
-    def _held(self) -> dict[str, np.ndarray]:
-        return branches.held(self.dataset, self.recipe.model, list(self.trainers.values()))
+    def _has_input(self) -> dict[str, np.ndarray]:
+        return branches.has_input(self.dataset, self.recipe.model, list(self.trainers.values()))
 
     def vocabulary(self) -> table_sums.Vocabulary:
         none: table_sums.Vocabulary = dict.fromkeys(self.dataset.manifest.features.columns, ())
@@ -134,7 +134,7 @@ class Site:
         self._positions = {name: position for position, name in enumerate(training)}
         self._scans = np.array([len(rows) for rows in training.values()], int)
         self._lacking = [
-            tuple(branch for branch, held in self._held.items() if not held[position])
+            tuple(branch for branch, has in self._has_input.items() if not has[position])
             for position in range(len(training))
         ]
         self.stacks = StackedClients(self.client, list(training.values()), self._lacking, recipe)
@@ -152,9 +152,9 @@ class Site:
         targets = request.objective.targets(self.dataset.manifest)[self.training_rows]
         found = sums.from_numbers({"scans": len(targets)})
         found |= prefixed("targets/", sums.from_numbers(request.objective.describe(targets)))
-        for branch, held in self._held.items():
-            found |= sums.from_numbers({f"held/{branch}": [held.sum(), (~held).sum()]})
-        if "table" in self._held:
+        for branch, has in self._has_input.items():
+            found |= sums.from_numbers({f"held/{branch}": [has.sum(), (~has).sum()]})
+        if "table" in self._has_input:
             without = ~self._at_table_holders[self.training_rows]
             found |= sums.from_numbers({"scans_without_table": without.sum()})
         self._vocabulary = request.vocabulary
@@ -197,9 +197,9 @@ class Site:
             "loss_scale_drop": drops.sum(),
         }
         for branch in request.partial_branches:
-            held = self._held[branch]
-            counts[f"{branch}/share"] = shares @ held[positions]
-            counts[f"{branch}/whole"] = every_share @ held
+            has = self._has_input[branch]
+            counts[f"{branch}/share"] = shares @ has[positions]
+            counts[f"{branch}/whole"] = every_share @ has
         return self.learner.close() | sums.from_numbers(counts | traffic)
 
     def _train_alone(

@@ -46,7 +46,7 @@ def read(data: Data, task: Task) -> Listing:
         raise ConfigError(f"data.people must be a number of people, up to {MAX_PEOPLE:,}")
     _check_names(data)
     people = map(subjects.subject, range(1, data.people + 1))
-    scans = [subjects.Scan(one, visit + 1) for one in people for visit in range(one.visits)]
+    scans = [subjects.DemoScan(one, visit + 1) for one in people for visit in range(one.visits)]
     rows = pd.DataFrame(
         [(scan.name, scan.subject.name, scan.subject.site, scan.subject.label) for scan in scans],
         columns=list(COLUMNS),

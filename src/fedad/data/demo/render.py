@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from fedad.config.preprocess import GRID
 from fedad.data.demo.atlas import AXES, ORIGIN, VOXEL, atlas
-from fedad.data.demo.subjects import SITES, Scan
+from fedad.data.demo.subjects import SITES, DemoScan
 from fedad.data.imaging.slicing import MNI_CENTRE
 from fedad.seeds import generator
 
@@ -41,7 +41,7 @@ _SCANNERS = dict(
 )
 
 
-def render(scan: Scan, grid: Sequence[np.ndarray] = AXES) -> np.ndarray:
+def render(scan: DemoScan, grid: Sequence[np.ndarray] = AXES) -> np.ndarray:
     """The scan at every combination of these x, y and z coordinates, in RAS millimetres."""
     person = generator("demo", "anatomy", scan.subject.number)
     visit = generator("demo", "visit", scan.name)

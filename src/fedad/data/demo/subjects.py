@@ -60,7 +60,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Scan:
+class DemoScan:
     """Visits are a year apart and count from 1."""
 
     subject: Subject
@@ -118,14 +118,14 @@ def subject(number: int) -> Subject:
     )
 
 
-def scan(image: str) -> Scan:
+def scan(image: str) -> DemoScan:
     """The scan that has this name."""
     found = re.fullmatch(r"synthetic-(?!0{5})(\d{5})_visit-([1-9])", image)
     if not found or int(found[2]) > (owner := subject(int(found[1]))).visits:
         raise DataError(
             f"The demo cohort has no image '{image}'. Its first is synthetic-00001_visit-1"
         )
-    return Scan(owner, int(found[2]))
+    return DemoScan(owner, int(found[2]))
 
 
 @cache

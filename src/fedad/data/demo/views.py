@@ -6,21 +6,21 @@ import numpy as np
 from fedad.config.preprocess import GRID, ImageSettings
 from fedad.data.demo.atlas import AXES
 from fedad.data.demo.render import render
-from fedad.data.demo.subjects import Scan
+from fedad.data.demo.subjects import DemoScan
 from fedad.data.imaging import slicing
 from fedad.data.imaging.intensity import rescale
 from fedad.data.imaging.scan import PLANES
 from fedad.errors import ConfigError
 
 
-def nifti(scan: Scan) -> nib.Nifti1Image:
+def nifti(scan: DemoScan) -> nib.Nifti1Image:
     image = nib.Nifti1Image(render(scan).round().astype(np.int16), slicing.MNI_AFFINE)
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = "fedad demo: synthetic, not a real person"
     return image
 
 
-def row(scan: Scan, config: ImageSettings) -> np.ndarray:
+def row(scan: DemoScan, config: ImageSettings) -> np.ndarray:
     """A row of `Pixels.array`. Only the planes in it are drawn."""
     settings = config.preprocess
     centre = slicing.MNI_CENTRE  # every head is drawn around it
@@ -34,7 +34,7 @@ def row(scan: Scan, config: ImageSettings) -> np.ndarray:
     return rescale(np.stack([_plane(scan, point, config) for point in points]), settings.intensity)
 
 
-def _plane(scan: Scan, point: np.ndarray, config: ImageSettings) -> np.ndarray:
+def _plane(scan: DemoScan, point: np.ndarray, config: ImageSettings) -> np.ndarray:
     axis = int(PLANES[config.view][0].argmax())
     if not AXES[axis][0] <= point[axis] <= AXES[axis][-1]:
         raise ConfigError(

@@ -11,9 +11,9 @@ import pandas as pd
 from fedad.config.data import Data, Task
 from fedad.data.sources import adni_columns, adni_scans, labels, timeline, tree
 from fedad.data.sources.adni_clinical import KINDS, Clinical, kind_of
-from fedad.data.sources.adni_scans import LeftOut, Scan
+from fedad.data.sources.adni_scans import AdniScan, LeftOut
 from fedad.data.sources.listing import Listing, pattern
-from fedad.data.sources.timeline import Diagnosis, Outcome
+from fedad.data.sources.timeline import Diagnosis, Target
 from fedad.data.tables import Table, read_table
 from fedad.errors import DataError
 from fedad.notes import Note
@@ -111,7 +111,7 @@ def _collections(paths: Sequence[Path], given: Path | None, notes: list[Note]) -
             yield table
 
 
-def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
+def _choose(scans: Sequence[AdniScan], data: Data, left_out: LeftOut) -> list[AdniScan]:
     wanted = pattern("data.description", data.description or "", re.IGNORECASE)
     mismatch = "does not match data.description" + ("" if data.description else " (T1-weighted)")
     suitable, chosen = [], []
@@ -135,7 +135,7 @@ def _choose(scans: Sequence[Scan], data: Data, left_out: LeftOut) -> list[Scan]:
     return chosen
 
 
-def _diagnosis(scan: Scan, group: str, first: date, clinical: Clinical, data: Data) -> Outcome:
+def _diagnosis(scan: AdniScan, group: str, first: date, clinical: Clinical, data: Data) -> Target:
     """The diagnosis at the scan or, for someone without any, the group at enrolment."""
     if diagnoses := clinical.diagnoses(scan.subject):
         found = timeline.label_at(scan.date.toordinal(), diagnoses, data.within_days)
@@ -146,12 +146,12 @@ def _diagnosis(scan: Scan, group: str, first: date, clinical: Clinical, data: Da
         found = timeline.label_at(scan.date.toordinal(), [enrolment], data.within_days)
     else:
         listed = f"its group is '{scan.group}'" if scan.group else "it is in no collection table"
-        found = Outcome(reason=f"no label: {listed}, and no clinical table has a diagnosis")
+        found = Target(reason=f"no label: {listed}, and no clinical table has a diagnosis")
     label, reason = labels.regroup(found.label, group, data.groups)
-    return Outcome(label, reason=found.reason or reason)
+    return Target(label, reason=found.reason or reason)
 
 
-def _conversion(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outcome:
+def _conversion(scan: AdniScan, group: str, clinical: Clinical, data: Data) -> Target:
     if not (clinical.tables["ADNIMERGE"] or clinical.tables["DXSUM"]):
         raise DataError("task=survival needs the visits in ADNIMERGE or DXSUM, in data.root.")
     diagnoses = clinical.diagnoses(scan.subject)
@@ -159,7 +159,7 @@ def _conversion(scan: Scan, group: str, clinical: Clinical, data: Data) -> Outco
     return found._replace(reason=found.reason or labels.regroup("MCI", group, data.groups)[1])
 
 
-def _series_note(scans: Sequence[Scan]) -> Note:
+def _series_note(scans: Sequence[AdniScan]) -> Note:
     # Without a folder or a table to describe it, a scan goes by its file's name.
     names = (
         "unnamed" if adni_scans.SUBJECT.search(s.description) else s.description for s in scans
@@ -168,7 +168,7 @@ def _series_note(scans: Sequence[Scan]) -> Note:
     return Note(f"Series kept, before any choice of rows: {counts}.")
 
 
-def _label_notes(scans: Sequence[Scan], clinical: Clinical) -> Iterator[Note]:
+def _label_notes(scans: Sequence[AdniScan], clinical: Clinical) -> Iterator[Note]:
     by_group = [scan for scan in scans if not clinical.diagnoses(scan.subject)]
     first = {scan.subject: scan.date for scan in reversed(by_group)}
     limit = timeline.YEAR  # which data.within_days lifts
@@ -186,7 +186,7 @@ def _label_notes(scans: Sequence[Scan], clinical: Clinical) -> Iterator[Note]:
     yield Note(f"Scans labelled, before any choice of rows: {counts}.")
 
 
-def _sites(scans: Sequence[Scan], clinical: Clinical, data: Data) -> list[str]:
+def _sites(scans: Sequence[AdniScan], clinical: Clinical, data: Data) -> list[str]:
     if data.site_by != "phase":
         return [scan.subject[:3] for scan in scans]
     # People stay on from one phase to the next, and must not be at two clients.

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from fedad.data import cells
-from fedad.data.sources.adni_scans import Scan
+from fedad.data.sources.adni_scans import AdniScan
 from fedad.data.sources.timeline import OTHER_DEMENTIA, YEAR, Diagnosis
 from fedad.data.tables import Problem, Table, read_table
 from fedad.errors import DataError
@@ -80,7 +80,7 @@ class Clinical:
                 for visit in self._read_visits(table, "DX" if kind == "ADNIMERGE" else "DIAGNOSIS"):
                     self.visits[visit.subject].append(visit)
 
-    def date_visits(self, scans: Sequence[Scan]) -> None:
+    def date_visits(self, scans: Sequence[AdniScan]) -> None:
         """Give an undated visit the date that its code has elsewhere, or else its date of entry."""
         coded = defaultdict(list)
         for scan in scans:

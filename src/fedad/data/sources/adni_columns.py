@@ -9,7 +9,7 @@ from fedad.config.data import Data, Task
 from fedad.data import cells
 from fedad.data.feature_columns import matches
 from fedad.data.sources.adni_clinical import SEXES, Clinical, age
-from fedad.data.sources.adni_scans import Scan
+from fedad.data.sources.adni_scans import AdniScan
 from fedad.data.tables import Table, column_key
 from fedad.errors import DataError
 from fedad.notes import Note
@@ -20,7 +20,7 @@ _COVARIATES = ("PTEDUCAT", "PTETHCAT", "PTRACCAT", "PTMARRY", "FLDSTRENG", "MMSE
 
 def gather(
     root: Path,
-    scans: Sequence[Scan],
+    scans: Sequence[AdniScan],
     diagnoses: Sequence[str],
     clinical: Clinical,
     data: Data,
@@ -30,7 +30,7 @@ def gather(
         return any(matches(name, title) for name in data.column_names)
 
     columns: dict[str, Sequence[str]] = {}
-    readers: dict[str, Callable[[Sequence[Scan], Clinical], pd.Series]]
+    readers: dict[str, Callable[[Sequence[AdniScan], Clinical], pd.Series]]
     readers = {"age": _ages, "sex": _sexes, "apoe4": _apoe4}
     for name, read in readers.items():
         try:
@@ -94,7 +94,7 @@ def _valid_days(title: str, within_days: int | None, task: Task) -> Callable[[in
     return is_valid
 
 
-def _ages(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
+def _ages(scans: Sequence[AdniScan], clinical: Clinical) -> pd.Series:
     def since(kind: str) -> pd.Series:
         births = clinical.births(kind)
         ages = [age(births.get(scan.subject, float("nan")), scan.date) for scan in scans]
@@ -104,12 +104,12 @@ def _ages(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
     return (ages.fillna(since("PTDEMOG")) if ages.isna().any() else ages).astype(object)
 
 
-def _sexes(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
+def _sexes(scans: Sequence[AdniScan], clinical: Clinical) -> pd.Series:
     known = clinical.sexes() if any(scan.sex not in SEXES for scan in scans) else {}
     return pd.Series([SEXES.get(s.sex) or known.get(s.subject) for s in scans], dtype=object)
 
 
-def _apoe4(scans: Sequence[Scan], clinical: Clinical) -> pd.Series:
+def _apoe4(scans: Sequence[AdniScan], clinical: Clinical) -> pd.Series:
     if not (clinical.tables["ADNIMERGE"] or clinical.tables["APOERES"]):
         raise DataError(
             "The feature apoe4 needs ADNIMERGE or APOERES in data.root. To do without it, add "

@@ -40,7 +40,7 @@ LeftOut = list[tuple[str, str]]
 
 
 @dataclass
-class Scan:
+class AdniScan:
     image: str
     subject: str
     id: str
@@ -64,7 +64,7 @@ class Scan:
         return bool(_T1.search(self.description)) and not _NOT_T1.search(self.description)
 
 
-def find(root: Path, left_out: LeftOut) -> tuple[list[Scan], list[Path]]:
+def find(root: Path, left_out: LeftOut) -> tuple[list[AdniScan], list[Path]]:
     """The scans and the tables under `root`."""
     scans, tables = [], []
     for folder, names in tree.walk(root):
@@ -83,13 +83,13 @@ def find(root: Path, left_out: LeftOut) -> tuple[list[Scan], list[Path]]:
             day = cells.parse_date(dated[2], cells.DAY_FIRST) if dated else None
             description, time = (dated[1], dated[3]) if dated else (name, "")
             image_id = ids[-1] if ids else ""
-            scans.append(Scan(image, subjects.pop(), image_id, day, description, time))
+            scans.append(AdniScan(image, subjects.pop(), image_id, day, description, time))
         for name in tree.ending(names, (".zip",)):
             left_out.append(((folder / name).relative_to(root).as_posix(), "an unopened archive"))
     return scans, tables
 
 
-def join(scans: Sequence[Scan], collections: Iterable[Table], left_out: LeftOut) -> None:
+def join(scans: Sequence[AdniScan], collections: Iterable[Table], left_out: LeftOut) -> None:
     """Fill in what the collection tables say of each scan."""
     by_id = defaultdict(list)
     for scan in scans:
@@ -127,9 +127,9 @@ def join(scans: Sequence[Scan], collections: Iterable[Table], left_out: LeftOut)
             scan.columns = twin.columns
 
 
-def visits(scans: Iterable[Scan]) -> Iterator[list[list[Scan]]]:
+def visits(scans: Iterable[AdniScan]) -> Iterator[list[list[AdniScan]]]:
     """Each person's visits by date, each with its best scan first."""
-    people: dict[str, list[list[Scan]]] = defaultdict(list)
+    people: dict[str, list[list[AdniScan]]] = defaultdict(list)
     for scan in sorted(scans, key=lambda scan: (scan.subject, scan.day, scan.image)):
         own = people[scan.subject]
         same = next((visit for visit in own if any(_together(s, scan) for s in visit)), None)
@@ -160,7 +160,7 @@ def _rows(table: Table, dated: bool) -> Iterator[tuple[int, dict]]:
     return zip(rows.index, rows.to_dict("records"), strict=True)
 
 
-def _fill(scan: Scan, row: dict) -> None:
+def _fill(scan: AdniScan, row: dict) -> None:
     scan.group, scan.visit, scan.sex = row["group"], row["visit"].casefold(), row["sex"]
     scan.description = row["description"] or scan.description
     scan.columns = row["columns"]
@@ -171,17 +171,17 @@ def _fill(scan: Scan, row: dict) -> None:
         scan.day = row["day"].date()
 
 
-def _together(earlier: Scan, later: Scan) -> bool:
+def _together(earlier: AdniScan, later: AdniScan) -> bool:
     days = (later.date - earlier.date).days
     return days == 0 or (days <= _VISIT_DAYS and earlier.visit == later.visit != "")
 
 
-def _best_first(visit: Sequence[Scan]) -> list[Scan]:
+def _best_first(visit: Sequence[AdniScan]) -> list[AdniScan]:
     first_id: dict[str, int] = {}
     for scan in sorted(visit, key=lambda scan: int(scan.id or 0)):
         first_id.setdefault(scan.description, int(scan.id or 0))
 
-    def preference(scan: Scan) -> tuple:
+    def preference(scan: AdniScan) -> tuple:
         text = scan.description
         series = _SERIES_ID.findall(scan.image)
         return (

@@ -13,7 +13,7 @@ from fedad.data.sources import bids_sessions, labels, timeline, tree
 from fedad.data.sources.adni_clinical import SEXES
 from fedad.data.sources.bids_tables import DIAGNOSES, LABELS, NO_ROW, Person, Row, read_people
 from fedad.data.sources.listing import Listing
-from fedad.data.sources.timeline import Diagnosis, Outcome
+from fedad.data.sources.timeline import Diagnosis, Target
 from fedad.data.tables import Table, column_key
 from fedad.errors import DataError
 from fedad.notes import Note
@@ -22,7 +22,7 @@ BARRED = {**dict.fromkeys(LABELS, "the label"), "participant_id": "an ID", "sess
 
 
 @dataclass(frozen=True)
-class Scan:
+class BidsScan:
     image: str
     person: Person
     session: str
@@ -90,7 +90,7 @@ def _scans(
     data: Data,
     allow_contrast: bool,
     left_out: list[tuple[str, str]],
-) -> Iterator[Scan]:
+) -> Iterator[BidsScan]:
     """One scan for each of a person's sessions, earliest first."""
 
     def relative(path: Path) -> str:
@@ -117,7 +117,7 @@ def _scans(
                 left_out.append((image, f"another scan of the same visit is used: {kept}"))
             else:
                 best = kept = name
-                yield Scan(image, person, session)
+                yield BidsScan(image, person, session)
 
 
 def _diagnoses(person: Person) -> list[Diagnosis]:
@@ -129,31 +129,31 @@ def _diagnoses(person: Person) -> list[Diagnosis]:
     ]
 
 
-def _label(scan: Scan, data: Data) -> Outcome:
+def _label(scan: BidsScan, data: Data) -> Target:
     """The session's diagnosis, else the nearest session's, else the person's."""
     person = scan.person
     stated = {row.label for row in person.sessions.values() if row.label}
     if scan.row.label:
-        found = Outcome(scan.row.label)
+        found = Target(scan.row.label)
     elif scan.time is not None and (diagnoses := _diagnoses(person)):
         within_days = data.within_days if person.clock.is_real else None
         found = timeline.label_at(scan.time, diagnoses, within_days)
     elif len(stated) > 1:
-        found = Outcome(reason="no label: its session has none, and the other sessions disagree")
+        found = Target(reason="no label: its session has none, and the other sessions disagree")
     elif label := next(iter(stated), person.row.label):
-        found = Outcome(label)
+        found = Target(label)
     else:
-        found = Outcome(reason=f"no label: {person.row.where or 'not in the participants table'}")
+        found = Target(reason=f"no label: {person.row.where or 'not in the participants table'}")
     label, reason = labels.regroup(found.label, person.row.label.upper(), data.groups)
-    return Outcome(label, reason=found.reason or reason)
+    return Target(label, reason=found.reason or reason)
 
 
-def _conversion(scan: Scan, data: Data) -> Outcome:
+def _conversion(scan: BidsScan, data: Data) -> Target:
     person = scan.person
     if scan.time is None or not person.clock.is_real:
-        return Outcome(reason="no time for its session: give each session an acq_time")
+        return Target(reason="no time for its session: give each session an acq_time")
     if any(row.label and name not in person.clock.times for name, row in person.sessions.items()):
-        return Outcome(reason="a diagnosis has no time: give each session an acq_time")
+        return Target(reason="a diagnosis has no time: give each session an acq_time")
     # A plain diagnosis in participants.tsv may be the last one, which nobody knew at the scan.
     enrolled = next(filter(None, map(person.row.get, DIAGNOSES[1:])), "")
     found = timeline.conversion(scan.time, _diagnoses(person), enrolled, data.within_days)
@@ -162,7 +162,7 @@ def _conversion(scan: Scan, data: Data) -> Outcome:
 
 
 def _columns(
-    scans: Sequence[Scan],
+    scans: Sequence[BidsScan],
     tables: Sequence[Table],
     diagnoses: Sequence[str] | None,
     data: Data,
@@ -190,7 +190,7 @@ def _columns(
     return Table.gather(tables[0].path, len(scans), columns, tables, origin)
 
 
-def _source(scan: Scan, key: str, nearby: bool, data: Data, task: Task) -> Row:
+def _source(scan: BidsScan, key: str, nearby: bool, data: Data, task: Task) -> Row:
     """The row that has a scan's value: its session's, a `nearby` session's, or the person's."""
     person = scan.person
     if scan.row.get(key):
@@ -208,7 +208,7 @@ def _source(scan: Scan, key: str, nearby: bool, data: Data, task: Task) -> Row:
     return person.row
 
 
-def _age(scan: Scan, task: Task) -> str:
+def _age(scan: BidsScan, task: Task) -> str:
     """The session's age, or the person's age at baseline plus the time since then."""
     person, clock = scan.person.row, scan.person.clock
     if own := scan.row.get("age"):

@@ -27,7 +27,7 @@ class Diagnosis(NamedTuple):
         return "MCI" if name in _MCI else "AD" if name in _DEMENTIA else name
 
 
-class Outcome(NamedTuple):
+class Target(NamedTuple):
     """A scan's label and, for survival, its follow-up in years; or the reason for having none."""
 
     label: str = ""
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def label_at(day: float, diagnoses: Sequence[Diagnosis], within_days: int | None) -> Outcome:
+def label_at(day: float, diagnoses: Sequence[Diagnosis], within_days: int | None) -> Target:
     """The nearest diagnosis. A distant one holds only if those before and after the scan agree."""
     nearest = min(diagnoses, key=lambda one: (abs(one.day - day), one.day))
     if conflict := _conflict(nearest, diagnoses):
@@ -43,15 +43,15 @@ def label_at(day: float, diagnoses: Sequence[Diagnosis], within_days: int | None
     days = round(abs(nearest.day - day))
     if within_days and days > within_days and not _is_enclosed(day, diagnoses):
         reason = f"no diagnosis within data.within_days: the nearest is {days} days away"
-        return Outcome(reason=reason)
+        return Target(reason=reason)
     if nearest.label == OTHER_DEMENTIA:
-        return Outcome(reason=f"dementia of another cause than Alzheimer's: {nearest.where}")
-    return Outcome(nearest.label)
+        return Target(reason=f"dementia of another cause than Alzheimer's: {nearest.where}")
+    return Target(nearest.label)
 
 
 def conversion(
     day: float, diagnoses: Sequence[Diagnosis], enrolled: str, within_days: int | None
-) -> Outcome:
+) -> Target:
     """The years from a scan of someone with MCI to their first dementia, or to their last visit.
 
     Only what was known on `day` decides who has MCI: the latest diagnosis until then or, if there
@@ -60,32 +60,32 @@ def conversion(
     past = sorted(one for one in diagnoses if one.day <= day)
     future = sorted(one for one in diagnoses if one.day > day)
     if not past and not enrolled:
-        return Outcome(reason="no diagnosis at or before the scan")
+        return Target(reason="no diagnosis at or before the scan")
     current = past[-1] if past else Diagnosis(day, enrolled, "enrolment")
     if conflict := _conflict(current, past):
         return conflict
     if current.state != "MCI":
-        return Outcome(reason=f"not MCI at the scan: {current.label}")
+        return Target(reason=f"not MCI at the scan: {current.label}")
     if any(one.state in {"AD", *_OTHER} for one in past):
-        return Outcome(reason="dementia before the scan")
+        return Target(reason="dementia before the scan")
     days = round(day - current.day)
     if within_days and days > within_days and not _is_enclosed(day, diagnoses):
         reason = f"no diagnosis within data.within_days: the last is {days} days old"
-        return Outcome(reason=reason)
+        return Target(reason=reason)
     if not future:
-        return Outcome(reason="no diagnosis after the scan")
+        return Target(reason="no diagnosis after the scan")
     end = next((one for one in future if one.state in {"AD", *_OTHER}), future[-1])
     if conflict := _conflict(end, future):
         return conflict
-    return Outcome(EVENTS[end.state == "AD"], cells.as_text(round((end.day - day) / YEAR, 4)))
+    return Target(EVENTS[end.state == "AD"], cells.as_text(round((end.day - day) / YEAR, 4)))
 
 
-def _conflict(chosen: Diagnosis, diagnoses: Sequence[Diagnosis]) -> Outcome | None:
+def _conflict(chosen: Diagnosis, diagnoses: Sequence[Diagnosis]) -> Target | None:
     same_day = [one for one in diagnoses if one.day == chosen.day]
     if len({one.state for one in same_day}) < 2:
         return None
     listed = "; ".join(f"{one.label} in {one.where}" for one in same_day)
-    return Outcome(reason=f"conflicting diagnoses: {listed}")
+    return Target(reason=f"conflicting diagnoses: {listed}")
 
 
 def _is_enclosed(day: float, diagnoses: Sequence[Diagnosis]) -> bool:

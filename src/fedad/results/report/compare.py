@@ -23,7 +23,7 @@ SIGNED = "+z.3f"
 
 
 @dataclass(frozen=True)
-class Side:
+class Group:
     """One side of a comparison: a configuration, or the mean of several on the same test sets."""
 
     members: tuple[Configuration, ...]
@@ -37,8 +37,8 @@ class Side:
 class Comparison:
     """`first` minus `second`. `judge` fills in the rest."""
 
-    first: Side
-    second: Side
+    first: Group
+    second: Group
     p: dict[str, float] | None = None  # for each tested metric, corrected
     verdict: str = "undefined"
     metric: str = ""  # the one that the verdict rests on
@@ -48,7 +48,7 @@ class Comparison:
         """On the test sets that the two share. None if they share none."""
         if shared := first.tests & second.tests:
             first, second = paired([first, second], shared)
-            return cls(Side((first,)), Side((second,)))
+            return cls(Group((first,)), Group((second,)))
         return None
 
     @property
@@ -109,7 +109,7 @@ def judge(study: Study, comparisons: Sequence[Comparison], chosen: bool = True) 
     if chosen and any(one.inflation > 1 for one in study.configurations):
         # Validation people are other runs' test people, so any pair could have been picked.
         possible = combinations(study.configurations, 2)
-        sides = {frozenset((Side((a,)), Side((b,)))) for a, b in possible if a.tests & b.tests}
+        sides = {frozenset((Group((a,)), Group((b,)))) for a, b in possible if a.tests & b.tests}
         pairs = len(sides | found.keys())
     p = holm(np.ravel(list(found.values())), pairs * len(tested)) * study.studies
     corrected = dict(zip(found, np.minimum(p, 1).reshape(-1, len(tested)).tolist(), strict=True))

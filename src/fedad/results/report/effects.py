@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from fedad.results.report import factors
-from fedad.results.report.compare import Comparison, Side, against_best, judge
+from fedad.results.report.compare import Comparison, Group, against_best, judge
 from fedad.results.report.configuration import Configuration, paired
 from fedad.results.report.study import Study
 
@@ -25,7 +25,7 @@ class Level:
     factor: str
     value: Hashable
     backbone: Hashable  # None unless the backbones are analysed apart
-    side: Side
+    side: Group
     reference: "Level | None"
     comparison: Comparison | None
 
@@ -109,7 +109,7 @@ def _levels(
     ordered = sorted(values, key=factors.order)
     aligned = iter(paired([block[value] for value in ordered for block in kept], tests))
     for value in ordered:
-        side = Side(tuple(islice(aligned, len(kept))))
+        side = Group(tuple(islice(aligned, len(kept))))
         first = next(iter(levels), None)
         levels.append(
             Level(

@@ -37,10 +37,10 @@ def internal(study: Study, one: Configuration) -> Configuration | None:
     def rest(other: Configuration) -> dict:
         return {k: v for k, v in other.settings.items() if k not in ("evaluation", "folds")}
 
-    twins = [
+    matching = [
         other for other in study.configurations if other is not one and rest(other) == rest(one)
     ]
-    return max(twins, key=lambda other: other.main.people, default=None)
+    return max(matching, key=lambda other: other.main.people, default=None)
 
 
 def site_scores(study: Study, one: Configuration) -> Iterator[SiteScores]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedad.results import wording
 from fedad.results.report import factors, tables
-from fedad.results.report.compare import NOISE, SIGNED, Side, above_chance
+from fedad.results.report.compare import NOISE, SIGNED, Group, above_chance
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.effects import BACKBONE, Analysis, Level
 from fedad.results.report.runs import OWN_CODE
@@ -115,7 +115,7 @@ def _effect(study: Study, level: Level) -> str:
     if not comparison or not reference or comparison.verdict not in ("better", "worse"):
         return ""
 
-    def untrained(side: Side) -> bool:
+    def untrained(side: Group) -> bool:
         return all("not pretrained" in one.caveats for one in side.members)
 
     def named(own: Level) -> str:
