@@ -4,7 +4,6 @@ defaults:
 
 name: adni
 features: [age, sex, apoe4]
-missing: [-1, -4]
 visits: all # baseline keeps each person's earliest scan
 description: null # a regular expression for the series to keep; null keeps the T1-weighted
 groups:

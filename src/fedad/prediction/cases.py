@@ -12,7 +12,7 @@ from fedad.data.feature_columns import read_features
 from fedad.data.features import Category, TableEncoder
 from fedad.data.imaging.files import DICOMS, PICTURES
 from fedad.data.manifest import first_image
-from fedad.data.sources import tree
+from fedad.data.sources import adni_columns, tree
 from fedad.errors import ConfigError, DataError
 from fedad.notes import Note, some
 
@@ -102,6 +102,8 @@ def _from_table(path: Path, root: Path, config: Config, encoder: TableEncoder | 
     paths = [[root / n if n and reads_images else None for n in own] for _, own in named.items()]
     text = [name for name in wanted if encoder and name not in encoder.numeric]
     features, problems = read_features(table, wanted, text, config.data.missing, infer=False)
+    if config.data.name == "adni":
+        features = adni_columns.without_codes(features)
     if encoder:
         bare = images.index[(images == "") & ~encoder.present(features)]
         problems += [(row, "has neither an image nor a table value") for row in bare]

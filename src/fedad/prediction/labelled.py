@@ -19,6 +19,7 @@ from fedad.data.cohort import Cohort
 from fedad.data.feature_columns import CHOOSE_FEATURES, matches
 from fedad.data.features import Category, TableEncoder
 from fedad.data.manifest import Manifest
+from fedad.data.sources.adni_columns import without_codes
 from fedad.data.sources.assemble import UNUSED_SPLIT
 from fedad.data.splitting import subset
 from fedad.data.train_overlap import SeenPeople
@@ -56,6 +57,8 @@ def read(
         if config.data.classes is None:
             said = re.sub(r"data.classes lists .*, which no row has", _NO_CLASS, said)
         raise DataError(f"{said}\nThe model {' and '.join(needs)}." if needs else said) from None
+    if trained.name == "adni":
+        manifest = replace(manifest, features=without_codes(manifest.features))
     reasons = manifest.left_out_by_kind()
     others = [found[1] for reason in reasons if (found := _OTHER_LABEL.fullmatch(reason))]
     if others and config.data.classes is None:

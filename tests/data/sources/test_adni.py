@@ -1,5 +1,7 @@
+import pandas as pd
 import pytest
 
+from fedad.data.sources.adni_columns import without_codes
 from fedad.errors import ConfigError, DataError
 
 A, B, C = "011_S_0001", "022_S_0002", "022_S_10003"
@@ -212,10 +214,13 @@ def test_an_unlisted_version_of_a_scan_does_not_cost_its_visit(adni, read):
     assert manifest.features.loc[0].tolist() == [70, "F"]
 
 
-def test_a_feature_may_be_minus_one_while_an_age_may_not(adni, read, write):
-    write("ADNIMERGE.csv", f"{MERGE}{A},1,ADNI1,bl,2010-01-10,2010-01-10,-4,LMCI,-4,Female,2,-1\n")
-    manifest = read("adni", features=("age", "PTEDUCAT"), missing=())
-    assert manifest.features.loc[0].tolist() == [70, -1]
+def test_codes_are_missing_only_where_a_value_cannot_be_negative(adni, read, write):
+    names = ("age", "PTEDUCAT", "RAVLT_forgetting", "mPACCdigit_bl")
+    row = f"{A},1,ADNI1,bl,2010-01-10,2010-01-10,-4,LMCI,-4,Female,2,-1,-1,-4"
+    write("ADNIMERGE.csv", f"{MERGE.strip()},RAVLT_forgetting,mPACCdigit_bl\n{row}\n")
+    assert read("adni", features=names).features.loc[0].fillna(99).tolist() == [70, 99, -1, -4]
+    new = pd.DataFrame({"MMSE": [-1.0, 28], "apoe4": ["-4", "1"], "RAVLT_learning": [-1.0, -4]})
+    assert without_codes(new).isna().to_numpy().tolist() == [[True, True, False], [False] * 3]
 
 
 def test_a_renamed_clinical_table_is_explained(adni, read, write):

@@ -34,7 +34,7 @@ _DIAGNOSES = {
 }
 _EXPECTED = ("PTID", "RID", "EXAMDATE", "PTGENDER", "GENOTYPE")
 _GENOTYPES = {f"{a}/{b}": float((a + b).count("4")) for a in "234" for b in "234"}
-_MISSING = (-1, -4)  # never a date, a diagnosis or an age, whatever data.missing says of features
+MISSING = (-1, -4)  # ADNI's codes, in every column that cannot be negative
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Clinical:
     """The clinical tables. Faults in rows about people without a scan are no reason to stop."""
 
     def __init__(self, paths: Iterable[Path], subjects: Collection[str], missing: Collection):
-        self._subjects, self._missing = subjects, (*_MISSING, *missing)
+        self._subjects, self._missing = subjects, (*MISSING, *missing)
         self.visits: dict[str, list[Visit]] = defaultdict(list)
         self.tables: dict[str, list[Table]] = defaultdict(list)
         self.notes: list[Note] = []

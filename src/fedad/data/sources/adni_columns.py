@@ -1,5 +1,6 @@
 """Each ADNI scan's age, sex, APOE4 and ADNIMERGE values, as one table with a row per scan."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pandas as pd
 from fedad.config.data import Data, Task
 from fedad.data import cells
 from fedad.data.feature_columns import matches
-from fedad.data.sources.adni_clinical import SEXES, Clinical, age
+from fedad.data.sources.adni_clinical import MISSING, SEXES, Clinical, age
 from fedad.data.sources.adni_scans import AdniScan
 from fedad.data.tables import Table, column_key
 from fedad.errors import DataError
@@ -16,6 +17,25 @@ from fedad.notes import Note
 
 # Read for reports even if no setting names them.
 _COVARIATES = ("PTEDUCAT", "PTETHCAT", "PTRACCAT", "PTMARRY", "FLDSTRENG", "MMSE", "CDRSB")
+# Differences and standardised scores, in which -1 and -4 are values like any other.
+_SIGNED = re.compile(
+    r"(RAVLT.(learning|(perc.)?forgetting)|mPACC|ADNI.(MEM|EF|LAN|VS)|PHC.(MEM|EXF|LAN|VSP)).*",
+    re.IGNORECASE,
+)
+
+
+def missing_codes(title: str) -> tuple[int, ...]:
+    """The numbers that ADNI writes for a missing value in this column."""
+    return () if _SIGNED.fullmatch(title) else MISSING
+
+
+def without_codes(features: pd.DataFrame) -> pd.DataFrame:
+    """Features that were read from some other table, with ADNI's codes made missing."""
+    features = features.copy()
+    for name, column in features.items():
+        numbers = pd.to_numeric(column.astype(object), errors="coerce")
+        features[name] = column.mask(numbers.isin(missing_codes(str(name))))
+    return features
 
 
 def gather(
@@ -46,6 +66,10 @@ def gather(
     for name in dict.fromkeys(name for scan in scans for name in scan.columns):
         if column_key(name) not in map(column_key, columns):
             columns[name] = [scan.columns.get(name, "") for scan in scans]
+    columns = {
+        str(name): own.fillna("").tolist()
+        for name, own in without_codes(pd.DataFrame(columns, dtype=object)).items()
+    }
 
     merges, taken = clinical.tables["ADNIMERGE"], set(map(column_key, columns))
     origins: dict[str, list[int]] = {}
@@ -67,7 +91,7 @@ def gather(
         for title in titles:
             columns[title] = unread
             if is_named(title) or title.upper() in _COVARIATES:
-                values = merges[0].values(title, data.missing).to_dict()
+                values = merges[0].values(title, (*missing_codes(title), *data.missing)).to_dict()
                 is_valid = _valid_days(title, data.within_days, task)
                 rows = [next((r for d, r in own if values[r] and is_valid(d)), 0) for own in near]
                 columns[title] = [values.get(row, "") for row in rows]
