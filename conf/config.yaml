@@ -94,4 +94,4 @@ _probe:
   networks: [resnet18]
   reads_table: false
   pool: [stem, stage1, stage2]
-  mirror: true
+  mirror: ${shows_left_and_right:${view}}

@@ -126,3 +126,11 @@ def test_a_head_that_does_not_fit_is_refused_with_what_to_type(probe):
     for other, named in (("data.classes=[CN,AD]", "classes"), ("data.features=[age]", "features")):
         with pytest.raises(ConfigError, match=f"ridge fit for the {named}"):
             fedad.train("experiment=probe", "agg=fedavg", *probe[1], other)
+
+
+@pytest.mark.parametrize(
+    ("view", "mirror"),
+    [("axial", True), ("volume", True), ("sagittal", False), ("[coronal,sagittal]", False)],
+)
+def test_the_probe_mirrors_only_left_and_right(view, mirror):
+    assert load(["experiment=probe", f"view={view}"]).backbone.mirror is mirror

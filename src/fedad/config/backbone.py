@@ -116,4 +116,10 @@ def _timm_image_size(name: str) -> int:
     return side if side <= _LARGEST_DEFAULT_SIDE else 224
 
 
+def _shows_left_and_right(view: object) -> bool:
+    """Whether a mirror swaps left and right in each view, not front and back."""
+    return "sagittal" not in str(view)
+
+
 OmegaConf.register_new_resolver("timm_image_size", _timm_image_size, replace=True)
+OmegaConf.register_new_resolver("shows_left_and_right", _shows_left_and_right, replace=True)
