@@ -12,6 +12,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import fedad
+from fedad.config import load
+from fedad.deploy import site_data
 from fedad.deploy.job import kit_name
 from fedad.deploy.machine import Consent
 from fedad.errors import DataError
@@ -167,6 +169,21 @@ def test_a_site_given_the_pooled_table_takes_its_own_rows(consortium, hospitals)
     consortium.own = {"south": [f"data.table={hospitals.root / 'pooled.csv'}"]}
     data = consortium.run("backbone.networks=[]").result["data"]
     assert data["scans"] == len(hospitals.rows("north")) + len(hospitals.rows("south"))
+
+
+def test_a_site_refuses_a_table_of_several_other_sites(hospitals, tmp_path):
+    def rows(table, *overrides):
+        config = load(
+            ["data=table", f"data.table={table}", f"data.root={hospitals.root}", *overrides]
+        )
+        return len(site_data.read(config.data, "elsewhere").rows)
+
+    pooled = pd.read_csv(table := hospitals.root / "pooled.csv")
+    with pytest.raises(DataError, match=r"but not elsewhere.*data\.columns\.site=null"):
+        rows(table)
+    assert rows(table, "data.columns.site=null") == len(pooled)
+    pooled.assign(site="north").to_csv(tmp_path / "one.csv", index=False)
+    assert rows(tmp_path / "one.csv") == len(pooled)
 
 
 def test_a_finished_run_is_not_trained_again(consortium):

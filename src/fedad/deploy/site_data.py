@@ -23,13 +23,26 @@ from fedad.seeds import digest
 
 
 def read(
-    data: Data, name: str, task: Task = "classification", lacks: sources.Lacks = None
+    data: Data,
+    name: str,
+    task: Task = "classification",
+    lacks: sources.Lacks = None,
+    vertical: bool = False,
 ) -> Manifest:
-    """The rows that bear the site's name or, if none does, all of them."""
+    """The rows that bear the site's name, or all rows if the data names at most one site.
+
+    A party of a `vertical` job, which usually `lacks` something, may hold people of many sites.
+    """
     manifest = sources.read(data, task=task, partial=True, lacks=lacks)
     rows = manifest.rows
     own = rows["site"].map(kit_name).str.casefold() == kit_name(name).casefold()
     if not own.any():
+        if len(named := set(rows["site"]) - {""}) > 1 and not (vertical or lacks):
+            raise DataError(
+                f"The data names the sites {some(named)}, but not {name}, so its people may be "
+                f"another site's too. Write {name} in the site column of this site's rows. If "
+                "all rows are this site's alone, add data.columns.site=null."
+            )
         # Roles are drawn by site name, as in a simulation of the pooled tables.
         return replace(manifest, rows=rows.assign(site=rows["site"].replace("", name)))
     if shared := set(rows.loc[own, "subject"]) & set(rows.loc[~own, "subject"]):
@@ -48,7 +61,8 @@ def load(config: Config, name: str, by_id: bool = False, left_out: Collection[st
         cohort = split_site(manifest, fingerprints, settings, name, config.test_site == name)
         return replace(cohort, rows=cohort.rows[~cohort.rows["subject"].isin(left_out)])
 
-    return datasets.build(read(config.data, name, config.task), config, split)
+    manifest = read(config.data, name, config.task, vertical=config.setting == "vertical")
+    return datasets.build(manifest, config, split)
 
 
 def rows_digest(dataset: Dataset) -> str:
