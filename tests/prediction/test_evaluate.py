@@ -85,9 +85,22 @@ def test_those_who_trained_the_starting_weights_are_left_out(train, evaluate):
 
 
 def test_it_says_when_the_people_cannot_be_known(train, evaluate, tmp_path, capsys):
-    found = evaluate(fedad.export(train("mlp"), tmp_path / "shared"))
+    shared = fedad.export(train("mlp"), tmp_path / "shared")
+    found = evaluate(shared, cache_dir=tmp_path / "another computer")
     assert found.result["people"] == 40 and not found.result["evaluation"]["known"]
-    assert "cannot be known" in capsys.readouterr().out
+    assert "May have met these people" in capsys.readouterr().out
+    assert "may have met these people" in fedad.report(found.path).summary.lower()
+
+
+def test_people_are_found_in_the_cache_or_in_a_sites_own_folder(train, evaluate, tmp_path):
+    run = train("mlp")
+    shared, tested = fedad.export(run, tmp_path / "shared"), set(run.predictions["subject"])
+    found = evaluate(shared)
+    assert set(found.predictions["subject"]) == tested and found.result["evaluation"]["known"]
+    (site := tmp_path / "shared-at-north").mkdir()
+    shutil.copy(run.path / "cohort.csv", site)
+    found = evaluate(shared, cache_dir=tmp_path / "another computer")
+    assert set(found.predictions["subject"]) == tested and not found.result["evaluation"]["known"]
 
 
 def test_an_ensemble_averages_the_models_that_have_not_met_a_person(train, evaluate, tmp_path):

@@ -5,6 +5,7 @@ and the file is made to be shared. The people are in its run's folder. So that a
 can be traced once that folder is gone, they are also listed in this user's cache.
 """
 
+import glob
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -77,6 +78,24 @@ def seen_by_file(path: Path, cache: Path | None = None, search: Path | None = No
                 with suppress(DataError):
                     found.append(seen_by_run(run, client))
     return SeenPeople(_union(found).people, any(seen.complete for seen in found))
+
+
+def seen_on_this_computer(run: Run, client: str | None, cache: Path, outputs: Path) -> SeenPeople:
+    """`seen_by_run`, and what this computer knows of a run that does not list its people.
+
+    The `cache` lists those of a model that was trained or exported here. A deployed site keeps its
+    own in RUN-at-SITE, which is looked for beside the run and in `outputs`.
+    """
+    if run.cohort is not None or not run.model_files:
+        return seen_by_run(run, client)
+    files = [file for file in run.model_files if client and _owner(file) == client]
+    parts = [seen_by_file(file, cache) for file in files or run.model_files]
+    real = run.path.resolve()
+    for parent in {real.parent, outputs.resolve()}:
+        for folder in sorted(parent.glob(f"{glob.escape(real.name)}-at-*")):
+            if (cohort := stored_roles(Run(folder))) is not None:
+                parts.append(SeenPeople(cohort[cohort["role"] != "test"], True))
+    return _union(parts)
 
 
 def stored_roles(run: Run) -> pd.DataFrame | None:

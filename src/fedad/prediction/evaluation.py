@@ -13,11 +13,12 @@ import numpy as np
 import pandas as pd
 
 from fedad import plugins
-from fedad.config import Config, typed_keys
+from fedad.config import Config, load, typed_keys
 from fedad.config.reuse import CHOOSE_SOURCE, with_data
 from fedad.console import say
+from fedad.data.cache import cache_root
 from fedad.data.dataset import Dataset
-from fedad.data.train_overlap import SeenPeople, seen_by_run
+from fedad.data.train_overlap import SeenPeople, seen_on_this_computer
 from fedad.errors import ConfigError
 from fedad.files import Outputs, write_outputs
 from fedad.models import model_io
@@ -58,7 +59,8 @@ def evaluate(
     def open_model(run: Run, owner: str | None) -> TrainedModel:
         return TrainedModel.open(run, owner, config.device, allow)
 
-    seen = [seen_by_run(run, client) for run in runs]
+    places = cache_root(config.cache_dir), Path(load([]).output_dir)
+    seen = [seen_on_this_computer(run, client, *places) for run in runs]
     first = (runs[0], client or next(iter(_owners(runs[0], isolated_only=True)), None))
     model = open_model(*first)
     manifest = labelled.read(config, typed, runs[0], model.encoder)
