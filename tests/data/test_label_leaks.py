@@ -60,3 +60,8 @@ def test_noise_in_small_cohorts_raises_no_alarm():
         count = rng.integers(10, 40)
         features = {f"x{n}": rng.normal(size=count).round(n % 3) for n in range(30)}
         assert not leaks(np.where(rng.random(count) < 0.3, "AD", "CN"), **features)
+
+
+def test_a_quarter_of_a_numeric_target_is_named_in_plain_words():
+    (note,) = leaks([f"quartile {n % 4 + 1}" for n in range(200)], low=[1.0, 0, 0, 0] * 50)
+    assert "who is in the lowest quarter of the target's values" in note

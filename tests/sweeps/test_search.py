@@ -136,3 +136,9 @@ def test_it_says_when_test_people_helped_to_choose(tmp_path, capsys):
         said = f"{len(validated & tested)} of the {len(tested)} test people helped to choose"
         assert (said in capsys.readouterr().out) == bool(axes)
     assert said in fedad.report(folder).summary
+
+
+@pytest.mark.parametrize(("rates", "said"), [([1e-4, 0.1], True), ([0.1], False)])
+def test_a_plain_sweep_says_that_test_people_helped_to_choose(tmp_path, rates, said):
+    fedad.sweep(*SMALL, lr=rates, folds=2, fold=[0, 1], output_dir=tmp_path)
+    assert ("test people helped to choose it" in fedad.report(tmp_path).summary) == said

@@ -17,6 +17,10 @@ _NEIGHBOURS = 2  # on each side of a number that hardly anybody else has
 _FEWEST, _MOST = 5, 500  # people of a class
 _BEYOND_CHANCE = 40  # with this many people on both sides, luck never reaches the threshold
 _SHUFFLES_PER_TEST, _MOST_SHUFFLES, _BATCH = 100, 50_000, 250
+_QUARTERS = {  # the strata of a regression
+    f"quartile {number}": f"who is in the {name} quarter of the target's values"
+    for number, name in enumerate(["lowest", "second", "third", "highest"], start=1)
+}
 
 
 def find(features: pd.DataFrame, labels: pd.Series, people: People) -> list[Note]:
@@ -45,7 +49,9 @@ def find(features: pd.DataFrame, labels: pd.Series, people: People) -> list[Note
                 scores, _scores(numbers[known], targets[:, known], numeric, shuffles)
             )
         if scores.any():
-            what = "the label" if len(classes) == 2 else f"the label {classes[scores.argmax()]}"
+            found = classes[scores.argmax()]
+            what = "the label" if len(classes) == 2 else f"the label {found}"
+            what = _QUARTERS.get(found, what)
             text = (
                 f"The feature '{name}' alone all but gives {what} (balanced accuracy "
                 f"{scores.max():.2f}). If the label was derived from it, or it was recorded after "

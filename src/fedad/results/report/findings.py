@@ -11,6 +11,7 @@ from fedad.results.report.compare import NOISE, SIGNED, Group, above_chance
 from fedad.results.report.configuration import Configuration
 from fedad.results.report.effects import BACKBONE, Analysis, Level
 from fedad.results.report.runs import OWN_CODE
+from fedad.results.report.search import chosen_by_test_people
 from fedad.results.report.study import Study
 from fedad.results.report.table import Estimate
 from fedad.results.wording import count, number, series
@@ -39,6 +40,13 @@ def headline(study: Study, analysis: Analysis) -> str:
         sentences.append(_verdict(study, one, above))
     sentences += [f"It {warning}." for warning in scorer.warnings(one.main.scores)]
     return " ".join(sentences)
+
+
+def optimism(study: Study) -> str:
+    """Whether the chosen configuration's test people had a part in choosing it."""
+    if len(study.configurations) == 1 or study.factors == ["evaluation"]:
+        return ""
+    return chosen_by_test_people(one.run for one in study.choose().runs)
 
 
 def runner_up(study: Study) -> str:

@@ -64,20 +64,7 @@ class Search:
 
     @property
     def overlap(self) -> str:
-        """A warning if people who ranked the configurations in one repeat are tested in another."""
-        cohorts = [run.cohort for run in self.ranked[0].runs if run.cohort is not None]
-        with reading("cohort.csv"):
-            validated, tested = (
-                {person for rows in cohorts for person in rows["subject"][rows["role"] == role]}
-                for role in ("val", "test")
-            )
-        if len(self.ranked) == 1 or not (both := validated & tested):
-            return ""
-        return (
-            f"{len(both):,} of the {len(tested):,} test people helped to choose it in another "
-            "seed, fold or test site, so its test score is optimistic too. To avoid that, fix the "
-            "test set with data.columns.role or roles_from, or evaluate on another cohort."
-        )
+        return chosen_by_test_people(self.ranked[0].runs) if len(self.ranked) > 1 else ""
 
     def table(self) -> ReportTable:
         rows: list[Row] = []
@@ -126,6 +113,23 @@ class Search:
         comparable.append(one.settings["lost sites"] == "none")
         measures = [sign * one.validation(self.select), -one.validation("loss")]
         return tuple(np.nan_to_num([*comparable, *measures], nan=-np.inf).tolist())
+
+
+def chosen_by_test_people(runs: Iterable[Run]) -> str:
+    """A warning if people who chose a configuration in one of its `runs` are tested in another."""
+    with reading("cohort.csv"):
+        cohorts = [run.cohort for run in runs if run.cohort is not None]
+        validated, tested = (
+            {person for rows in cohorts for person in rows["subject"][rows["role"] == role]}
+            for role in ("val", "test")
+        )
+    if not (both := validated & tested):
+        return ""
+    return (
+        f"{len(both):,} of the {len(tested):,} test people helped to choose it in another "
+        "seed, fold or test site, so its test score is optimistic. To avoid that, fix the "
+        "test set with data.columns.role or roles_from, or evaluate on another cohort."
+    )
 
 
 def _is_preset_of(key: str, leader: str) -> bool:

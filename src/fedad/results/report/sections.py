@@ -81,7 +81,11 @@ def _caveats(study: Study) -> list[str]:
 
 def key_findings(study: Study, analysis: Analysis, *further: str) -> list[str]:
     """The list that opens a study. `further` findings follow those on the chosen configuration."""
-    found = [findings.headline(study, analysis), findings.runner_up(study)]
+    found = [
+        findings.headline(study, analysis),
+        findings.optimism(study),
+        findings.runner_up(study),
+    ]
     found += [findings.baselines(study), *further, privacy.finding(study)]
     found += [*findings.notes(study, important=True), *findings.comparisons(study, analysis)]
     return list(filter(None, found))
