@@ -28,6 +28,7 @@ class Preprocess(Section, frozen=True):
     colour: bool = False
     window: Literal["brain", "soft_tissue", "lung", "bone"] | tuple[_Level, _Level] | None = None
     raw: bool = True
+    invert_negatives: bool = False
 
     @property
     def level_and_width(self) -> tuple[float, float] | None:
@@ -60,6 +61,9 @@ class Preprocess(Section, frozen=True):
             "preprocess.window cannot be combined with preprocess.register or "
             "preprocess.slicer=med2image, which scale the values themselves": (
                 self.window is not None and (self.register or by_array_axis)
+            ),
+            "preprocess.invert_negatives is for chest radiographs, and preprocess.window for CT": (
+                self.invert_negatives and self.window is not None
             ),
         }
         for message, found in conflicts.items():

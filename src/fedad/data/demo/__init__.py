@@ -136,6 +136,7 @@ def _refuse_preprocessing(config: ImageSettings) -> None:
         f"preprocess.slicer={settings.slicer}": settings.slicer != "anatomical",
         f"preprocess.orientation={settings.orientation}": settings.orientation is not None,
         "preprocess.window": settings.window is not None,
+        "preprocess.invert_negatives=true": settings.invert_negatives,
     }
     if keys := [key for key, found in given.items() if found]:
         raise ConfigError(

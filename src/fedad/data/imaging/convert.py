@@ -4,7 +4,7 @@ import numpy as np
 
 from fedad.config.preprocess import ImageSettings, Preprocess
 from fedad.data.imaging import slicing
-from fedad.data.imaging.intensity import rescale, windowed
+from fedad.data.imaging.intensity import is_negative, rescale, windowed
 from fedad.data.imaging.record import Record
 from fedad.data.imaging.scan import PLANES, Scan, to_ras
 from fedad.errors import DataError
@@ -20,6 +20,8 @@ def convert(
     notes: tuple[str, ...] = ()
     if scan.affine is None:
         row = _picture(scan, settings)
+    elif settings.preprocess.invert_negatives:
+        raise DataError("it is a volume, and preprocess.invert_negatives is for chest radiographs")
     elif settings.preprocess.slicer == "med2image":
         from fedad.data.imaging.med2image import med2image_slices
 
@@ -52,7 +54,10 @@ def _picture(scan: Scan, settings: ImageSettings) -> np.ndarray:
     for setting, chosen in needs_volume.items():
         if chosen:
             raise DataError(f"it is a 2D image, and {setting} needs a volume")
-    channels = _scaled(np.array(scan.channels), preprocess)
+    values = np.array(scan.channels)
+    if preprocess.invert_negatives and is_negative(values.mean(axis=0)):
+        values = -values  # before scaling, so that padding stays black
+    channels = _scaled(values, preprocess)
     return np.array([[slicing.fit(one, settings.image_size, scan.aspect) for one in channels]])
 
 

@@ -29,3 +29,18 @@ def rescale(values: np.ndarray, method: str) -> np.ndarray:
 def windowed(values: np.ndarray, level: float, width: float) -> np.ndarray:
     """Map a fixed range, such as of Hounsfield units, to the range from 0 to 1. NaN becomes 0."""
     return np.nan_to_num(np.clip((values - level) / width + 0.5, 0, 1, dtype=np.float32))
+
+
+def is_negative(chest: np.ndarray) -> bool:
+    """Whether an upright, frontal chest radiograph's mediastinum is darker than its lungs.
+
+    Both are looked for at fixed shares of the height and width. NaN is left out.
+    """
+    scaled, seen = rescale(chest, "percentile"), np.isfinite(chest)
+    down, across = ((np.arange(side) + 0.5) / side for side in chest.shape)
+    off_centre = np.abs(across - 0.5)
+    mediastinum = seen & np.outer((down > 0.4) & (down < 0.8), off_centre < 0.1)
+    lungs = seen & np.outer((down > 0.2) & (down < 0.5), (off_centre > 0.1) & (off_centre < 0.3))
+    if not (mediastinum.any() and lungs.any()):
+        return False
+    return bool(scaled[mediastinum].mean() < scaled[lungs].mean())

@@ -126,6 +126,10 @@ def _inputs(one: Configuration) -> Sentences:
                 f"each sample had up to {images} images, which passed through the same network; "
                 "their features were joined, and a missing image contributed nothing"
             )
+        if s["preprocess.invert_negatives"]:
+            found["negatives"] = (
+                "a radiograph whose mediastinum was darker than its lungs was inverted"
+            )
         scalings = {"percentile": "its 0.5th and 99.5th percentiles", "minmax": "its range"}
         window = s["preprocess.window"]
         scaling = f"the CT window {window}" if window else scalings[str(s["preprocess.intensity"])]
