@@ -168,8 +168,9 @@ def test_a_trial_gives_the_simulators_model_and_leaves_nothing(
 
 
 def test_a_killed_trial_leaves_neither_processes_nor_kits(machine, hospitals, tmp_path):
-    trial = machine.start("trial", *hospitals.small, f"data.table={hospitals.root / 'pooled.csv'}")
-    until(trial, "Waiting for")
+    endless = [f"data.table={hospitals.root / 'pooled.csv'}", "rounds=10000", "patience=null"]
+    trial = machine.start("trial", *hospitals.small, *endless)
+    until(trial, "joins a job")
     processes = family(trial)
     assert len(processes) >= 1 + 1 + 3  # with the watchdog
     assert list((tmp_path / "tmp").rglob("*.key"))

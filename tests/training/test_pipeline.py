@@ -122,7 +122,7 @@ def test_the_settings_share_their_test_people_and_isolation_gives_a_matrix(run, 
     first, second = (
         model_io.load(isolated.path, ModelSettings.of(config), site) for site in sites[:2]
     )
-    assert first.encoder != second.encoder
+    assert first.details["table"] != second.details["table"]
     with pytest.raises(ConfigError, match=sites[0]):
         model_io.load(isolated.path, ModelSettings.of(config))
 

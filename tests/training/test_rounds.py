@@ -69,7 +69,8 @@ def test_statistics_reach_the_global_model_and_frozen_stages_never_change(make_l
 
 
 def test_statistics_are_those_of_the_round_and_not_of_the_starting_weights(make_loop):
-    loop = make_loop("backbone=mlp", "backbone.table.batch_norm=true", "clients=1", rows=5)
+    settings = ("backbone=mlp", "optimizer=adam", "backbone.table.batch_norm=true", "clients=1")
+    loop = make_loop(*settings, rows=5)
     seen = []
     loop.model.network.table[1].register_forward_pre_hook(lambda _, x: seen.append(x[0].detach()))
     start = loop.start()
@@ -289,7 +290,7 @@ def test_a_method_that_forgets_a_parameter_is_told_which(make_loop):
         def server_update(self, mean, context):
             return {name: t for name, t in mean.items() if name != "table.0.bias"}, {}
 
-    loop = make_loop("backbone=mlp", aggregator=Forgetful())
+    loop = make_loop("backbone=mlp", "optimizer=adam", aggregator=Forgetful())
     with pytest.raises(ConfigError, match=r"Forgetful.*table\.0\.bias"):
         loop.advance(loop.start())
 

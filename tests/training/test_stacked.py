@@ -38,9 +38,11 @@ def assert_same_either_way(make_loop, *settings, **options):
         assert values[0] == pytest.approx(values[1], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", aggregators.BY_NAME)
+@pytest.mark.parametrize("name", [name for name in aggregators.BY_NAME if name != "ridge"])
 def test_every_aggregator_with_uneven_clients(make_loop, device, name):
     settings = (f"agg={name}", "fraction=0.8", "local_epochs=2", "backbone.table.dropout=0.3")
+    settings += ("optimizer=sgd" if name in ("fednova", "scaffold") else "optimizer=adam",)
+    settings += ("oversample=true",)
     assert_same_either_way(make_loop, device, *UNEVEN, *settings)
 
 

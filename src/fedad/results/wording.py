@@ -19,11 +19,11 @@ CAVEATS = {
 }
 
 
-def number(value: float | None, form: str = ".3f") -> str:
+def number(value: float | None, form: str = "z.3f") -> str:
     return UNDEFINED if value is None or math.isnan(value) else format(value, form)
 
 
-def estimate(value: float | None, interval: Sequence[float] | None, form: str = ".3f") -> str:
+def estimate(value: float | None, interval: Sequence[float] | None, form: str = "z.3f") -> str:
     if value is None or interval is None:
         return number(value, form)
     return f"{number(value, form)} [{number(interval[0], form)}, {number(interval[1], form)}]"
