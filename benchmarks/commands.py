@@ -31,6 +31,9 @@ _NEEDS = {
     "cuts": ("prepare",),
     "leakage": ("prepare",),
     "privacy": ("prepare", "train"),
+    "membership": ("prepare", "train"),
+    "export": ("prepare", "train"),
+    "test": ("prepare",),
     "sweep": (),
     "report": ("sweep",),
     "api": ("prepare", "train"),
@@ -87,6 +90,14 @@ def _calls(
             yield "audit leakage, one round a run", [*fedad, "audit", "leakage", *settings]
         case "privacy":
             yield "audit privacy", [*fedad, "audit", "privacy", run]
+        case "membership":
+            yield "audit membership", [*fedad, "audit", "membership", run]
+        case "export":
+            yield "export", [*fedad, "export", run, "exported"]
+        case "test":
+            search = [*settings, "search=true", "output_dir=searched"]
+            yield "train search=true", [*fedad, "train", *search]
+            yield "test", [*fedad, "test", "searched"]
         case "sweep":
             seeds = f"seed=range({max(1, round(_SEEDS * scale))})"
             yield "train -m, mlp", [*fedad, "train", "-m", *_GRID, seeds, "output_dir=swept"]
