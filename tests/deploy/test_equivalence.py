@@ -206,6 +206,7 @@ def test_a_search_is_tested_later_without_training(
     simulated = hospitals.simulate(tmp_path / "simulated", *settings)
     assert_same_run(tested, simulated, tmp_path)
     pooled = {f"data.{key}": simulated.config["data"][key] for key in ("table", "root")}
+    pooled["cache_dir"] = tmp_path / "elsewhere"  # a computer that never ran the simulation
     scored = fedad.evaluate(tested, data="table", output_dir=tmp_path / "scored", **pooled)
     assert scored.result["scans"] == len(simulated.cohort)
     assert "list of people stayed at its sites" in capsys.readouterr().out

@@ -30,6 +30,9 @@ import os, sys, time
 
 def hold(event, arguments):
     if event == "os.rename":
+        # Store every round, however quick, so that any of them can be held.
+        if checkpoints := sys.modules.get("fedad.training.checkpoints"):
+            checkpoints.SECONDS_BETWEEN_WRITES = 0
         while os.path.exists(os.path.join({gates!r}, os.path.basename(arguments[1]))):
             time.sleep(0.05)
 

@@ -147,7 +147,7 @@ def test_a_bad_table_is_explained(text, message, both, study, tmp_path):
 def test_mistaken_arguments_are_refused(both, study):
     with pytest.raises(ConfigError, match="columns image, age, sex"):
         fedad.predict(both, study / "scan0.png")
-    with pytest.raises(DataError, match=both.path.name):
+    with pytest.raises(DataError, match=fedad.Run.find(both.path.parent)[0].path.name):
         fedad.predict(both.path.parent, study / "scans.csv")
     for output in (study / "scans.csv", both.path / "predictions.csv"):
         with pytest.raises(ConfigError, match="choose another"):
