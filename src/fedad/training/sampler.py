@@ -1,7 +1,6 @@
 """Which samples each client's batches hold in a round, drawn for many clients at once.
 
-imbalanced-learn's RandomOverSampler draws the same kind of sample, but one call of it takes
-longer than a small client's whole round.
+imbalanced-learn's RandomOverSampler draws the same kind of sample, but for one client a call.
 """
 
 from collections.abc import Sequence
